@@ -1,0 +1,36 @@
+"""The one exception that users are meant to see, and helpers for wording it."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class FinetuneError(Exception):
+    """Something that the user can put right. The message says what, where and how."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the nearest known name, or nothing if none is near."""
+    by_folded_name = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded_name, n=1)
+    return f" Did you mean '{by_folded_name[nearest[0]]}'?" if nearest else ""
+
+
+def abridged(items: Sequence[object], limit: int = 10, separator: str = ", ") -> str:
+    """Join the first `limit` items, and count the rest."""
+    shown = [str(item) for item in items[:limit]]
+    if len(items) > limit:
+        shown.append(f"and {len(items) - limit} more")
+    return separator.join(shown)
+
+
+def raise_all(problems: Sequence[str]) -> None:
+    """Report every problem in one error, so that they can be fixed in one go."""
+    if len(problems) == 1:
+        raise FinetuneError(problems[0])
+    if problems:
+        raise FinetuneError(f"{len(problems)} problems:\n  " + abridged(problems, 20, "\n  "))
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
