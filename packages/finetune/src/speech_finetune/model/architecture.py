@@ -1,0 +1,143 @@
+"""The dimensions of a UnitY model."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+FBANK_BINS = 80
+FRAMES_PER_POSITION = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Stored in model folders, so a new field needs a default that keeps old models as they are.
+
+    The defaults are those of `seamlessM4T_large`.
+    """
+
+    version: Literal["v1", "v2"] = "v1"
+    """v1: relative-position Conformer with BatchNorm, autoregressive text-to-unit (T2U) model.
+    v2: Shaw-attention Conformer with a causal convolution, non-autoregressive T2U model."""
+    model_dim: int = 1024
+    has_text_encoder: bool = True
+    has_t2u: bool = True
+
+    speech_max_seq_len: int = 4096
+    speech_layers: int = 24
+    speech_heads: int = 16
+    speech_ffn_dim: int = 4096
+    speech_conv_kernel_size: int = 31
+    speech_dropout: float = 0.0
+    shaw_max_left: int = 64
+    shaw_max_right: int = 8
+
+    adaptor_layers: int = 1
+    adaptor_kernel_size: int = 8
+    adaptor_stride: int = 8
+    adaptor_projection_dim: int = 4096
+    adaptor_dropout: float = 0.1
+
+    text_vocab_size: int = 256102
+    text_max_seq_len: int = 1024
+    text_first_position: int = 2
+    """2 in Meta's code, 1 in transformers."""
+    text_encoder_layers: int = 24
+    text_decoder_layers: int = 24
+    text_encoder_heads: int = 16
+    text_decoder_heads: int = 16
+    text_encoder_ffn_dim: int = 8192
+    text_decoder_ffn_dim: int = 8192
+    text_dropout: float = 0.1
+
+    unit_vocab_size: int = 10082
+    unit_max_seq_len: int = 2048
+    t2u_encoder_layers: int = 6
+    t2u_decoder_layers: int = 6
+    t2u_encoder_heads: int = 16
+    t2u_decoder_heads: int = 16
+    t2u_encoder_ffn_dim: int = 8192
+    t2u_decoder_ffn_dim: int = 8192
+    t2u_dropout: float = 0.1
+
+    char_vocab_size: int = 10943
+    char_max_seq_len: int = 4096
+    t2u_conv_kernel_size: int = 7
+    t2u_conv_dim: int = 1024
+    t2u_conv_dropout: float = 0.1
+    duration_hidden_dim: int = 256
+    duration_kernel_size: int = 3
+    duration_dropout: float = 0.5
+
+    # Whether each table is its decoder's embedding. Meta's trainer unties the projections.
+    tie_text_encoder: bool = True
+    tie_text_projection: bool = True
+    tie_unit_projection: bool = True
+
+    def __post_init__(self) -> None:
+        if self.version not in ("v1", "v2"):
+            raise ValueError(f"version is {self.version!r}, but must be v1 or v2")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            least = 0 if field.name.startswith("shaw_") else 1
+            if field.type is int and (type(value) is not int or value < least):
+                raise ValueError(f"{field.name} is {value!r}, but must be a whole number > 0")
+            if field.type is float and (type(value) not in (int, float) or not 0 <= value < 1):
+                raise ValueError(f"{field.name} is {value!r}, but must be at least 0 and below 1")
+            if field.type is bool and type(value) is not bool:
+                raise ValueError(f"{field.name} is {value!r}, but must be true or false")
+            if field.name.endswith("_heads") and self.model_dim % value:
+                raise ValueError(f"{field.name} is {value}, which does not divide the width")
+        if self.model_dim % 2:
+            raise ValueError(f"model_dim is {self.model_dim}, but must be even")
+
+    @property
+    def max_frames(self) -> int:
+        return self.speech_max_seq_len * FRAMES_PER_POSITION
+
+    @property
+    def has_unit_loss(self) -> bool:
+        """v2's T2U model could only be scored against durations, which manifests lack."""
+        return self.has_t2u and self.version == "v1"
+
+    def with_dropout(self, rate: float) -> "Architecture":
+        names = (field.name for field in fields(self) if field.name.endswith("_dropout"))
+        return replace(self, **dict.fromkeys(names, rate))  # type: ignore[arg-type]
+
+
+LARGE = Architecture()
+MEDIUM = Architecture(
+    speech_layers=12,
+    text_vocab_size=256206,
+    text_encoder_layers=12,
+    text_decoder_layers=12,
+    text_encoder_ffn_dim=4096,
+    text_decoder_ffn_dim=4096,
+    t2u_encoder_layers=4,
+    t2u_decoder_layers=4,
+)
+V2_LARGE = Architecture(version="v2", text_max_seq_len=4096, unit_max_seq_len=4096, t2u_dropout=0.0)
+
+# Small enough to train on a CPU. The table sizes follow from the training data.
+NANO = Architecture(
+    model_dim=96,
+    speech_layers=3,
+    speech_heads=4,
+    speech_ffn_dim=256,
+    speech_conv_kernel_size=15,
+    speech_dropout=0.1,
+    adaptor_projection_dim=256,
+    text_encoder_layers=2,
+    text_decoder_layers=2,
+    text_encoder_heads=4,
+    text_decoder_heads=4,
+    text_encoder_ffn_dim=256,
+    text_decoder_ffn_dim=256,
+    t2u_encoder_layers=1,
+    t2u_decoder_layers=2,
+    t2u_encoder_heads=4,
+    t2u_decoder_heads=4,
+    t2u_encoder_ffn_dim=256,
+    t2u_decoder_ffn_dim=256,
+    t2u_conv_dim=96,
+    duration_hidden_dim=64,
+)
+NANO_V2 = replace(NANO, version="v2")

@@ -1,0 +1,112 @@
+"""The standard Transformer parts, from fairseq2, at one width."""
+
+import torch
+from fairseq2.gang import create_fake_gangs
+from fairseq2.models.transformer import (
+    SDPA,
+    StandardFeedForwardNetwork,
+    StandardMultiheadAttention,
+    StandardTransformerDecoder,
+    StandardTransformerDecoderLayer,
+    StandardTransformerEncoder,
+    StandardTransformerEncoderLayer,
+    TransformerEmbeddingFrontend,
+    TransformerNormOrder,
+)
+from fairseq2.nn import (
+    SinusoidalPositionEncoder,
+    StandardEmbedding,
+    StandardLayerNorm,
+    TiedProjection,
+    init_scaled_embedding,
+)
+from torch.nn import Module, Parameter
+
+from speech_finetune.model.padding import PaddedSDPA
+
+UNIT_FIRST_POSITION = 2
+
+
+class Blocks:
+    def __init__(self, width: int) -> None:
+        self.width = width
+        # Left to look these up, fairseq2 spends seconds starting its whole runtime.
+        self._device = torch.get_default_device()
+        self._gangs = create_fake_gangs(
+            torch.device("cpu") if self._device.type == "meta" else self._device
+        )
+
+    def norm(self) -> StandardLayerNorm:
+        return StandardLayerNorm(self.width, bias=True)
+
+    def feed_forward(
+        self, inner_dim: int, activation: Module | None = None
+    ) -> StandardFeedForwardNetwork:
+        return StandardFeedForwardNetwork(
+            self.width,
+            inner_dim,
+            bias=True,
+            inner_activation=activation,
+            gangs=self._gangs,
+            device=self._device,
+        )
+
+    def attention_with(self, heads: int, sdpa: SDPA) -> StandardMultiheadAttention:
+        return StandardMultiheadAttention(
+            self.width, heads, sdpa, gangs=self._gangs, device=self._device
+        )
+
+    def attention(
+        self, heads: int, dropout: float, *, causal: bool = False
+    ) -> StandardMultiheadAttention:
+        return self.attention_with(heads, PaddedSDPA(causal=causal, dropout=dropout))
+
+    def encoder(
+        self, depth: int, heads: int, ffn_dim: int, dropout: float
+    ) -> StandardTransformerEncoder:
+        layers = [
+            StandardTransformerEncoderLayer(
+                self.attention(heads, dropout),
+                self.norm(),
+                self.feed_forward(ffn_dim),
+                self.norm(),
+                norm_order=TransformerNormOrder.PRE,
+                dropout_p=dropout,
+            )
+            for _ in range(depth)
+        ]
+        return StandardTransformerEncoder(layers, self.norm())
+
+    def decoder(
+        self, depth: int, heads: int, ffn_dim: int, dropout: float
+    ) -> StandardTransformerDecoder:
+        layers = [
+            StandardTransformerDecoderLayer(
+                self.attention(heads, dropout, causal=True),
+                self.norm(),
+                self.attention(heads, dropout),
+                self.norm(),
+                self.feed_forward(ffn_dim),
+                self.norm(),
+                norm_order=TransformerNormOrder.PRE,
+                dropout_p=dropout,
+            )
+            for _ in range(depth)
+        ]
+        return StandardTransformerDecoder(layers, self.norm())
+
+    def embedding(self, rows: int, pad_id: int) -> StandardEmbedding:
+        return StandardEmbedding(rows, self.width, pad_id, init_fn=init_scaled_embedding)
+
+    def positions(self, count: int, first: int) -> SinusoidalPositionEncoder:
+        # fairseq counted positions from just after the pad id.
+        return SinusoidalPositionEncoder(self.width, count, _legacy_pad_idx=first - 1)
+
+    def frontend(
+        self, embedding: StandardEmbedding, positions: SinusoidalPositionEncoder, dropout: float
+    ) -> TransformerEmbeddingFrontend:
+        return TransformerEmbeddingFrontend(self.width, embedding, positions, dropout_p=dropout)
+
+    def projection(self, embedding: StandardEmbedding, *, tied: bool) -> TiedProjection:
+        weight = embedding.weight if tied else Parameter(embedding.weight.detach().clone())
+        return TiedProjection(weight, bias=None)

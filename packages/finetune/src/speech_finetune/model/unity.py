@@ -1,0 +1,97 @@
+"""The whole model."""
+
+import copy
+
+from fairseq2.nn import BatchLayout, IncrementalStateBag
+from torch import Tensor, nn
+
+from speech_finetune.model.adaptor import AdaptedEncoder
+from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.blocks import Blocks
+from speech_finetune.model.conformer import build_frontend
+from speech_finetune.model.nar_t2u import NonAutoregressiveT2U
+from speech_finetune.model.t2u import AutoregressiveT2U
+from speech_finetune.vocab import text
+
+SPEECH_TO_TEXT_PARTS = (
+    "speech_encoder_frontend",
+    "speech_encoder",
+    "text_decoder_frontend",
+    "text_decoder",
+    "final_proj",
+)
+T2U_PART = "t2u_model"
+TEXT_ENCODER_PART = "text_encoder"
+
+
+class UnitY(nn.Module):
+    """Tensors are (batch, time, ...), padded on the right; a layout holds their lengths."""
+
+    t2u_model: AutoregressiveT2U | NonAutoregressiveT2U
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        blocks = Blocks(architecture.model_dim)
+        embedding = blocks.embedding(architecture.text_vocab_size, text.PAD_ID)
+        positions = blocks.positions(
+            architecture.text_max_seq_len, architecture.text_first_position
+        )
+        dropout = architecture.text_dropout
+
+        self.speech_encoder_frontend = build_frontend(architecture)
+        self.speech_encoder = AdaptedEncoder(architecture, blocks)
+        if architecture.has_text_encoder:
+            source_embedding = (
+                embedding if architecture.tie_text_encoder else copy.deepcopy(embedding)
+            )
+            self.text_encoder_frontend = blocks.frontend(source_embedding, positions, dropout)
+            self.text_encoder = blocks.encoder(
+                architecture.text_encoder_layers,
+                architecture.text_encoder_heads,
+                architecture.text_encoder_ffn_dim,
+                dropout,
+            )
+        self.text_decoder_frontend = blocks.frontend(embedding, positions, dropout)
+        self.text_decoder = blocks.decoder(
+            architecture.text_decoder_layers,
+            architecture.text_decoder_heads,
+            architecture.text_decoder_ffn_dim,
+            dropout,
+        )
+        self.final_proj = blocks.projection(embedding, tied=architecture.tie_text_projection)
+        if architecture.has_t2u:
+            t2u = AutoregressiveT2U if architecture.version == "v1" else NonAutoregressiveT2U
+            self.t2u_model = t2u(architecture, blocks)
+
+    def encode_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, BatchLayout]:
+        """Encode filterbanks of (batch, frames, 80)."""
+        seqs, layout = self.speech_encoder_frontend(features, BatchLayout.of(features, frames))
+        seqs, layout = self.speech_encoder(seqs, layout)
+        return seqs, layout
+
+    def encode_text(self, ids: Tensor, layout: BatchLayout) -> Tensor:
+        seqs, layout = self.text_encoder_frontend(ids, layout)
+        return self.text_encoder(seqs, layout)
+
+    def decode_text(
+        self,
+        ids: Tensor,
+        layout: BatchLayout,
+        encoded: Tensor,
+        encoded_layout: BatchLayout,
+        cache: IncrementalStateBag | None = None,
+    ) -> Tensor:
+        """Return a state for each of `ids`. `final_proj` turns it into the next id's logits."""
+        seqs, layout = self.text_decoder_frontend(ids, layout, state_bag=cache)
+        return self.text_decoder(seqs, layout, encoded, encoded_layout, state_bag=cache)
+
+    def speech_path(self, *, with_t2u: bool) -> "UnitY":
+        """The parts that speech passes through, sharing their weights with this model.
+
+        Moving the result to a GPU leaves the other parts behind.
+        """
+        parts = (*SPEECH_TO_TEXT_PARTS, T2U_PART) if with_t2u else SPEECH_TO_TEXT_PARTS
+        path = copy.copy(self)
+        path._modules = {name: self._modules[name] for name in parts}
+        return path

@@ -1,0 +1,1 @@
+"""Text, units and characters, to ids and back."""

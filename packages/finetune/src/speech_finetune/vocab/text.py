@@ -1,0 +1,87 @@
+"""Subwords and language tags."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sentencepiece
+
+# The model puts pad in front of SentencePiece's own ids, which moves each up by one.
+PAD_ID, UNK_ID, BOS_ID, EOS_ID = range(4)
+# Meta's tables end with three tags for the origin of training data. Nothing reads them.
+DATA_TAG_COUNT = 3
+
+
+class TextTokenizer:
+    """A SentencePiece model, with the id of each language's tag."""
+
+    def __init__(self, model: bytes, language_ids: Mapping[str, int]) -> None:
+        self.model = model
+        self.language_ids = dict(language_ids)
+        self._processor = parse_sentencepiece(model)
+        control = self._processor.unk_id(), self._processor.bos_id(), self._processor.eos_id()
+        if control != (0, 1, 2):
+            raise ValueError(f"its unk, bos and eos ids are {control}, not (0, 1, 2)")
+        self.piece_count: int = self._processor.get_piece_size() + 1
+
+    @classmethod
+    def with_languages(cls, model: bytes, languages: Sequence[str]) -> "TextTokenizer":
+        """Number the languages as Meta does: in order, after the last piece."""
+        tokenizer = cls(model, {})
+        for index, language in enumerate(languages):
+            tokenizer.language_ids[language] = tokenizer.piece_count + index
+        return tokenizer
+
+    @property
+    def size(self) -> int:
+        """The fewest rows that an embedding table needs."""
+        return max(self.piece_count - 1, *self.language_ids.values(), 0) + 1
+
+    def prompt(self, language: str) -> list[int]:
+        return [EOS_ID, self.language_ids[language]]
+
+    def encode_target(self, text: str, language: str) -> list[int]:
+        return [*self.prompt(language), *self._encode(text), EOS_ID]
+
+    def encode_source(self, text: str, language: str) -> list[int]:
+        return [self.language_ids[language], *self._encode(text), EOS_ID]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return the text on one line, without control symbols and tags."""
+        pieces = [index - 1 for index in ids if PAD_ID < index < self.piece_count]
+        return " ".join(self._processor.decode(pieces).split())
+
+    def piece(self, index: int) -> str:
+        return str(self._processor.id_to_piece(index - 1))
+
+    def _encode(self, text: str) -> list[int]:
+        return [index + 1 for index in self._processor.encode(text)]
+
+
+def parse_sentencepiece(model: bytes) -> sentencepiece.SentencePieceProcessor:
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(model)
+    except RuntimeError as error:
+        raise ValueError("it is not a SentencePiece model") from error
+    return processor
+
+
+def train_sentencepiece(texts: Sequence[str], merges: int, **options: Any) -> bytes:
+    """Train a model that has every character of `texts`, and at most `merges` longer pieces."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        # Five more: the word boundary and up to four control symbols.
+        vocab_size=len({character for text in texts for character in text}) + 5 + merges,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        # Unicode normalisation would make the output differ from the user's spelling.
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 20,
+        num_threads=1,
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()
