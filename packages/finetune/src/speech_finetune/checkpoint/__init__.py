@@ -1,0 +1,1 @@
+"""Models on disk. Foreign key names and row orders do not leave this package."""

@@ -1,0 +1,73 @@
+"""Fetching model files, once each."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import requests
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from tqdm import tqdm
+
+from speech_finetune.errors import FinetuneError, first_line
+from speech_finetune.files import atomic_path
+
+_HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
+
+
+def locate(address: str, folder: Path) -> Path:
+    """Return a local file for a URL, or for a path that is relative to `folder`."""
+    if hub := _HUB_URL.match(address):
+        repository, revision, name = map(unquote, hub.groups())
+        with _explained(address):
+            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+    if address.startswith(("https://", "http://")):
+        with _explained(address):
+            return _download(address)
+    if address.startswith("file://"):
+        address = unquote(address.removeprefix("file://"))
+    return folder / Path(address).expanduser()
+
+
+def hub_file(repository: str, name: str) -> Path | None:
+    """Return a file of a hub repository, or None if it has no such file."""
+    with _explained(f"{name} of {repository}"):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, name))
+        except LocalEntryNotFoundError:
+            # Offline, the cache still knows which files were found not to exist.
+            if huggingface_hub.try_to_load_from_cache(repository, name) is None:
+                raise
+        except EntryNotFoundError:
+            pass
+    return None
+
+
+def _download(url: str) -> Path:
+    digest = hashlib.sha256(url.encode()).hexdigest()[:16]
+    folder = huggingface_hub.cached_assets_path("speech-finetune", subfolder=digest)
+    path: Path = folder / (Path(urlsplit(url).path).name or "download")
+    if path.exists():
+        return path
+    with atomic_path(path) as scratch, scratch.open("wb") as file, _explained(url):
+        response = requests.get(url, stream=True, timeout=60)
+        response.raise_for_status()
+        size = int(response.headers.get("Content-Length", 0)) or None
+        with response, tqdm(desc=path.name, total=size, unit="B", unit_scale=True) as progress:
+            for chunk in response.iter_content(1 << 20):
+                progress.update(file.write(chunk))
+    return path
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise FinetuneError(
+            f"Cannot download {what} ({first_line(error)}). Check the name, the connection and "
+            "the free space, or copy the model here and give its folder or card to --model."
+        ) from error

@@ -1,0 +1,107 @@
+"""Our own model folder. docs/formats.md describes it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from speech_finetune.checkpoint import assembly
+from speech_finetune.checkpoint.source import ModelSource, Weights
+from speech_finetune.checkpoint.tensors import read_tensors
+from speech_finetune.checkpoint.tokenizers import read_tokenizer
+from speech_finetune.errors import FinetuneError, first_line
+from speech_finetune.files import atomic_path, read_bytes, read_json, write_json
+from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.unity import UnitY
+from speech_finetune.vocab.chars import CharTokenizer
+from speech_finetune.vocab.text import TextTokenizer
+from speech_finetune.vocab.units import UnitTokenizer
+from speech_finetune.vocab.vocabulary import Vocabulary
+
+FORMAT_VERSION = 1
+FOLDER_IN_RUN = "model"
+CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_TOKENIZER = "tokenizer.model"
+_CHAR_IDS = "char_tokenizer.json"
+_CHAR_MODEL = "char_tokenizer.model"
+
+
+def save_folder(folder: Path, model: UnitY, source: ModelSource, notes: dict[str, str]) -> None:
+    """Write a whole model, replacing whatever is at `folder`."""
+    text, units, chars = source.vocabulary.text, source.vocabulary.units, source.vocabulary.chars
+    config = {
+        "format_version": FORMAT_VERSION,
+        "base_model": source.name,
+        "architecture": asdict(model.architecture),
+        "language_ids": text.language_ids,
+        "units": asdict(units) if units else None,
+    }
+    with atomic_path(folder) as scratch:
+        scratch.mkdir()
+        write_json(scratch / CONFIG, config)
+        (scratch / _TOKENIZER).write_bytes(text.model)
+        if chars is not None:
+            write_json(scratch / _CHAR_IDS, {"unknown_id": chars.unknown_id, "ids": chars.ids})
+            if chars.model is not None:
+                (scratch / _CHAR_MODEL).write_bytes(chars.model)
+        save_weights(scratch, model, notes)
+
+
+def save_weights(folder: Path, model: UnitY, notes: dict[str, str]) -> None:
+    """Replace only the weights, and their notes, in one rename."""
+    tied = assembly.tied_names(model.architecture)
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    with atomic_path(folder / _WEIGHTS) as scratch:
+        try:
+            save_file(tensors, scratch, metadata={"format": "pt", **notes})
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        # safetensors makes its files private, which would lock colleagues out.
+        scratch.chmod((folder / CONFIG).stat().st_mode)
+
+
+def read_notes(folder: Path) -> dict[str, str]:
+    try:
+        with safe_open(folder / _WEIGHTS, framework="pt") as file:
+            return dict(file.metadata() or {})
+    except (OSError, SafetensorError) as error:
+        raise FinetuneError(
+            f"{folder / _WEIGHTS}: cannot be read ({first_line(error)}). Restore it from a copy."
+        ) from error
+
+
+def is_our_config(config: dict[str, Any]) -> bool:
+    return "format_version" in config
+
+
+def open_folder(folder: Path) -> ModelSource:
+    config = read_json(folder / CONFIG)
+    if config["format_version"] != FORMAT_VERSION:
+        raise FinetuneError(
+            f"{folder / CONFIG}: format_version is {config['format_version']!r}, and this "
+            f"release reads {FORMAT_VERSION}. Upgrade speech-finetune."
+        )
+    try:
+        architecture = Architecture(**config["architecture"])
+        language_ids = dict(config["language_ids"])
+        text = read_tokenizer(folder / _TOKENIZER, lambda model: TextTokenizer(model, language_ids))
+        units = UnitTokenizer(**config["units"]) if architecture.has_t2u else None
+        chars = None
+        if architecture.has_t2u and architecture.version == "v2":
+            model = read_bytes(folder / _CHAR_MODEL) if (folder / _CHAR_MODEL).exists() else None
+            chars = CharTokenizer(**read_json(folder / _CHAR_IDS), model=model)
+    except (KeyError, TypeError, ValueError) as error:
+        raise FinetuneError(
+            f"{folder / CONFIG}: a field is missing or wrong ({error}). "
+            "Restore the file, or upgrade speech-finetune if a later release wrote it."
+        ) from error
+
+    def read_weights() -> Weights:
+        tensors = read_tensors(folder / _WEIGHTS)
+        assembly.restore_ties(tensors, architecture)
+        return Weights(folder / _WEIGHTS, tensors)
+
+    return ModelSource(str(folder), architecture, Vocabulary(text, units, chars), read_weights)

@@ -1,0 +1,35 @@
+"""Models that start from random weights, with tokenizers made from the training data."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from speech_finetune.checkpoint.source import ModelSource
+from speech_finetune.model.architecture import NANO, NANO_V2
+from speech_finetune.vocab.chars import CharTokenizer
+from speech_finetune.vocab.text import DATA_TAG_COUNT, TextTokenizer, train_sentencepiece
+from speech_finetune.vocab.units import UnitTokenizer
+from speech_finetune.vocab.vocabulary import Vocabulary
+
+ARCHITECTURES = {"nano": NANO, "nano_v2": NANO_V2}
+_MAX_MERGES = 1000
+_NUM_UNITS = 10000  # As many as Meta's unit extractor gives.
+
+
+def create_source(name: str, texts: list[str], languages: Iterable[str]) -> ModelSource:
+    ordered = sorted(set(languages))
+    model = train_sentencepiece(texts, _MAX_MERGES, model_type="unigram")
+    text = TextTokenizer.with_languages(model, ordered)
+    units = UnitTokenizer.with_languages(_NUM_UNITS, ordered)
+    # The tables get the spare rows that Meta's have.
+    architecture = replace(
+        ARCHITECTURES[name],
+        text_vocab_size=text.size + DATA_TAG_COUNT,
+        unit_vocab_size=units.size + 1,
+    )
+    chars = None
+    if architecture.version == "v2":
+        chars = CharTokenizer.from_sentencepiece(
+            train_sentencepiece(texts, 0, model_type="char", bos_id=0, pad_id=1, eos_id=2, unk_id=3)
+        )
+        architecture = replace(architecture, char_vocab_size=chars.size)
+    return ModelSource(name, architecture, Vocabulary(text, units, chars), read_weights=None)

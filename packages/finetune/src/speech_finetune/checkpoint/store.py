@@ -1,0 +1,112 @@
+"""What `--model` and `--weights` mean."""
+
+import logging
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from speech_finetune.checkpoint import assembly, folder, released, scratch
+from speech_finetune.checkpoint.cards import open_card
+from speech_finetune.checkpoint.download import hub_file
+from speech_finetune.checkpoint.huggingface import open_transformers
+from speech_finetune.checkpoint.meta import read_meta_weights
+from speech_finetune.checkpoint.source import ModelSource
+from speech_finetune.errors import FinetuneError, suggestion
+from speech_finetune.files import read_json
+from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.unity import T2U_PART, TEXT_ENCODER_PART, UnitY
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CARD_SUFFIXES = (".yaml", ".yml")
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+_PARTS_THAT_META_OMITS = (TEXT_ENCODER_PART, f"{TEXT_ENCODER_PART}_frontend", T2U_PART)
+
+
+def open_model(name: str, overlay: Path | None = None) -> ModelSource:
+    """Find a trained model, and read all of it but the weights."""
+    if overlay is None:
+        return _open(name)
+    if not overlay.is_file():
+        raise FinetuneError(f"{overlay}: there is no such file. Check the path after --weights.")
+    source = _open(name)
+    # Meta's trainer taught the decoder under Meta's positions, whichever model lies beneath.
+    first = Architecture.text_first_position
+    architecture = replace(source.architecture, text_first_position=first)
+    return replace(source, architecture=architecture, overlay=overlay)
+
+
+def load_model(source: ModelSource) -> UnitY:
+    """Return the model on the CPU, in float32 and in evaluation mode."""
+    architecture = source.architecture
+    if source.read_weights is None:
+        return UnitY(architecture).eval()
+    overlay = {}
+    if source.overlay is not None:
+        # Checked first, so that a wrong file fails before the base model is downloaded.
+        weights = read_meta_weights(source.overlay, architecture, source.vocabulary.chars)
+        assembly.check_weights(weights, architecture, _PARTS_THAT_META_OMITS)
+        overlay = weights.tensors
+        if architecture.has_text_encoder and architecture.tie_text_encoder:
+            overlay.setdefault(assembly.SOURCE_TEXT_TABLE, overlay[assembly.TEXT_TABLE])
+    weights = source.read_weights()
+    assembly.check_weights(weights, architecture)
+    if overlay:
+        kept = sorted({name.partition(".")[0] for name in weights.tensors if name not in overlay})
+        parts = ", ".join(kept) or "nothing"
+        log.info("Using the weights of %s, and %s from %s.", source.overlay, parts, source.name)
+    weights.tensors.update(overlay)
+    overlay.clear()
+    return assembly.assemble(weights.tensors, architecture)
+
+
+def _open(name: str) -> ModelSource:
+    if name in scratch.ARCHITECTURES:
+        raise FinetuneError(
+            f"'{name}' is an untrained model, for `train` without --weights. "
+            f"Give a run's --out folder instead (as ./{name}, if that is its name)."
+        )
+    if name in released.MODELS:
+        return open_card(name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _open_directory(path)
+    if path.is_file() and path.suffix.lower() in _WEIGHT_SUFFIXES:
+        raise FinetuneError(
+            f"{path} holds only weights. Give --model its folder or card, or, for a file "
+            f"from Meta's trainer, the base model together with --weights {path}."
+        )
+    if path.is_file():
+        return open_card(str(path))
+    looks_local = path.suffix.lower() in _CARD_SUFFIXES + _WEIGHT_SUFFIXES
+    if _HUB_ID.fullmatch(name) and not looks_local:
+        config = hub_file(name, folder.CONFIG)
+        if config is None:
+            raise FinetuneError(
+                f"{name} has no config.json, so it is not a transformers model. "
+                f"For Meta's own files, use one of: {', '.join(released.MODELS)}."
+            )
+        return open_transformers(name, read_json(config), partial(hub_file, name))
+    names = [*released.MODELS, *scratch.ARCHITECTURES]
+    raise FinetuneError(
+        f"There is no model, file or folder '{name}'.{suggestion(name, names)} --model takes "
+        f"{', '.join(names)}, a run's folder, a card, or a transformers folder or hub id."
+    )
+
+
+def _open_directory(path: Path) -> ModelSource:
+    if (path / folder.FOLDER_IN_RUN / folder.CONFIG).is_file():
+        path = path / folder.FOLDER_IN_RUN
+    if not (path / folder.CONFIG).is_file():
+        raise FinetuneError(
+            f"{path} has neither config.json nor model/config.json. "
+            "Give --model a run's folder, a transformers folder, or a card's YAML file."
+        )
+    config = read_json(path / folder.CONFIG)
+    if folder.is_our_config(config):
+        return folder.open_folder(path)
+    return open_transformers(
+        str(path), config, lambda file: path / file if (path / file).is_file() else None
+    )

@@ -1,0 +1,77 @@
+"""Reading weight files without running code from them, and without copying them."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from speech_finetune.errors import FinetuneError, abridged, first_line
+
+# fairseq stores a run's settings beside its weights, as objects of these kinds.
+_SETTINGS_PACKAGES = ("argparse.", "fairseq.", "omegaconf.", "typing.")
+_SETTINGS_TYPES = ("builtins.dict", "builtins.int", "builtins.list", "collections.defaultdict")
+
+
+class _Ignored:
+    """Stands in for a stored settings object, so that its class is never imported or called."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Map a state dict into memory. Changing a tensor leaves the file as it is."""
+    content = read_weight_file(path)
+    if isinstance(content, dict) and isinstance(content.get("model"), dict):
+        content = content["model"]
+    if not isinstance(content, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
+    ):
+        raise FinetuneError(
+            f"{path}: this is not a state dict, bare or under 'model'. Is it the right file?"
+        )
+    return dict(content)
+
+
+def read_weight_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            head = file.read(9)
+        # A safetensors file opens with the length of its JSON header.
+        if head[8:] == b"{":
+            return load_file(path)
+        return _read_torch_file(path)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
+    except pickle.UnpicklingError as error:
+        raise FinetuneError(
+            f"{path}: this is not a file of plain tensors, so it was not loaded. "
+            "Use a state dict saved by torch.save, or safetensors."
+        ) from error
+    except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+        raise FinetuneError(
+            f"{path}: the weights cannot be read ({first_line(error)}). "
+            "The file may be incomplete: copy or download it again."
+        ) from error
+
+
+def _read_torch_file(path: Path) -> Any:
+    # Only the zip format, the default since torch 1.6, can be mapped.
+    is_zip = zipfile.is_zipfile(path)
+    classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+    refused = [c for c in classes if not (c.startswith(_SETTINGS_PACKAGES) or c in _SETTINGS_TYPES)]
+    if refused:
+        raise FinetuneError(
+            f"{path}: loading it would run {abridged(sorted(refused))}, so it was not loaded. "
+            "Use a file that holds only tensors, or safetensors."
+        )
+    with torch.serialization.safe_globals([(_Ignored, name) for name in classes]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
