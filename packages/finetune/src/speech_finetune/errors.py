@@ -8,11 +8,16 @@ class FinetuneError(Exception):
     """Something that the user can put right. The message says what, where and how."""
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    by_folded_name = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), by_folded_name, n=1)
+    return by_folded_name[matches[0]] if matches else None
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known name, or nothing if none is near."""
-    by_folded_name = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded_name, n=1)
-    return f" Did you mean '{by_folded_name[nearest[0]]}'?" if nearest else ""
+    match = nearest(name, known)
+    return f" Did you mean '{match}'?" if match else ""
 
 
 def abridged(items: Sequence[object], limit: int = 10, separator: str = ", ") -> str:

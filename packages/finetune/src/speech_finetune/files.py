@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,16 +74,38 @@ class _YamlLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Read a mapping of plain values. Tags that would build objects are refused."""
+# PyYAML follows YAML 1.1, where 1e-4 is text.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def parse_yaml(text: str, origin: object) -> Any:
+    """Parse plain values. Tags that would build objects are refused."""
     try:
-        content = yaml.load(read_text(path), _YamlLoader)
-    except (yaml.YAMLError, ValueError) as error:
+        return yaml.load(text, _YamlLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
+        where = f"{origin}, line {mark.line + 1}" if mark and isinstance(origin, Path) else origin
         problem = getattr(error, "problem", None) or first_line(error)
         raise FinetuneError(f"{where}: not valid YAML ({problem}). Correct it.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    content = parse_yaml(read_text(path), path)
     return _require_mapping(path, {} if content is None else content)
+
+
+def yaml_key_lines(path: Path, depth: int) -> dict[str, int]:
+    """The line of each key of a valid file, down to `depth`. Nested keys are joined with dots."""
+
+    def walk(node: yaml.Node | None, prefix: str, depth: int) -> Iterator[tuple[str, int]]:
+        if depth and isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                yield f"{prefix}{key.value}", key.start_mark.line + 1
+                yield from walk(value, f"{prefix}{key.value}.", depth - 1)
+
+    return dict(walk(yaml.compose(read_text(path), _YamlLoader), "", depth))
 
 
 def _require_mapping(path: Path, content: object) -> dict[str, Any]:

@@ -51,6 +51,9 @@ class TextTokenizer:
         pieces = [index - 1 for index in ids if PAD_ID < index < self.piece_count]
         return " ".join(self._processor.decode(pieces).split())
 
+    def unknown_characters(self, text: str) -> list[str]:
+        return sorted(character for character in set(text) if UNK_ID in self._encode(character))
+
     def piece(self, index: int) -> str:
         return str(self._processor.id_to_piece(index - 1))
 

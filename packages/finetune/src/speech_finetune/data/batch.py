@@ -1,0 +1,65 @@
+"""Examples, padded into tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from speech_finetune.data.example import Example
+from speech_finetune.data.sampler import Draw
+from speech_finetune.vocab import text, units
+
+
+class Targets(NamedTuple):
+    inputs: Tensor
+    """(rows, time): each sequence without its last id."""
+    lengths: list[int]
+    scored: Tensor
+    """Which of the flattened (rows, time) positions count: not padding, and not the language."""
+    labels: Tensor
+    """The id that should follow each of those."""
+
+
+class Batch(NamedTuple):
+    """A named tuple, since Lightning and torch know how to move and pin those."""
+
+    features: Tensor
+    """(batch, frames, 80)"""
+    frames: list[int]
+    text: Targets
+    units: Targets | None
+    unit_rows: list[int]
+    """The rows that have units."""
+    lines: list[int]
+    draw: Draw
+
+
+def pad_features(features: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+    return pad_sequence(list(features), batch_first=True), [len(clip) for clip in features]
+
+
+def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw) -> Batch:
+    unit_ids = {row: example.unit_ids for row, example in enumerate(examples) if example.unit_ids}
+    return Batch(
+        *pad_features(features),
+        text=_targets([example.text_ids for example in examples], text.PAD_ID),
+        units=_targets(list(unit_ids.values()), units.PAD_ID) if unit_ids else None,
+        unit_rows=list(unit_ids),
+        lines=[example.row.line for example in examples],
+        draw=draw,
+    )
+
+
+def _targets(sequences: Sequence[Sequence[int]], pad_id: int) -> Targets:
+    lengths = [len(ids) - 1 for ids in sequences]
+    width = max(lengths)
+    return Targets(
+        inputs=torch.tensor([[*ids[:-1], *[pad_id] * (width + 1 - len(ids))] for ids in sequences]),
+        lengths=lengths,
+        scored=torch.tensor(
+            [row * width + step for row, length in enumerate(lengths) for step in range(1, length)]
+        ),
+        labels=torch.tensor([label for ids in sequences for label in ids[2:]]),
+    )

@@ -1,0 +1,60 @@
+"""The rows that a model can use, and an account of the rest."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from speech_finetune.data.example import Example, Row
+from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.errors import abridged
+
+log = logging.getLogger(__name__)
+
+
+class Remark(NamedTuple):
+    row: Row
+    kind: str
+    explanation: str
+
+
+@dataclass
+class Corpus:
+    manifest: Path
+    examples: list[Example] = field(default_factory=list)
+    skipped: list[Remark] = field(default_factory=list)
+    """Rows that are left out."""
+    flawed: list[Remark] = field(default_factory=list)
+    """Rows that are used, though not in full."""
+
+    def report(self) -> None:
+        minutes = sum(example.frames for example in self.examples) / FRAMES_PER_SECOND / 60
+        log.info("%s: %d clips, %.1f minutes.", self.manifest, len(self.examples), minutes)
+        for verdict, remarks in ("skipped", self.skipped), ("used in part", self.flawed):
+            if remarks:
+                log.warning("%s: %d %s.%s", self.manifest, len(remarks), verdict, by_kind(remarks))
+
+    def remarks(self) -> list[dict[str, object]]:
+        """Every remark, since `report` shows only the first few of each kind."""
+        return [
+            {
+                "manifest": str(self.manifest),
+                "line": remark.row.line,
+                "skipped": skipped,
+                "kind": remark.kind,
+                "message": remark.explanation,
+            }
+            for skipped, remarks in ((True, self.skipped), (False, self.flawed))
+            for remark in remarks
+        ]
+
+
+def by_kind(remarks: list[Remark]) -> str:
+    lines = defaultdict(list)
+    for remark in remarks:
+        lines[remark.kind].append(f"line {remark.row.line}: {remark.explanation}")
+    return "".join(
+        f"\n  {kind} ({len(listed)}):\n    " + abridged(listed, 5, "\n    ")
+        for kind, listed in lines.items()
+    )

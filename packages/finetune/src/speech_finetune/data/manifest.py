@@ -1,0 +1,83 @@
+"""Meta's manifests."""
+
+import os
+import unicodedata
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from speech_finetune.data.example import Row
+from speech_finetune.data.records import read_records
+from speech_finetune.errors import FinetuneError, nearest, raise_all
+
+
+class _RowError(Exception):
+    pass
+
+
+def read_manifest(path: Path, *, with_units: bool) -> list[Row]:
+    """Read every row, or report every row that cannot be read."""
+    rows: list[Row] = []
+    problems: list[str] = []
+    for line, record in read_records(path, problems):
+        try:
+            audio = _find_audio(_string(record, "source", "audio_local_path"), path)
+            text = " ".join(_string(record, "target", "text").split())
+            language = _string(record, "target", "lang").strip()
+            if not language:
+                raise _RowError("target.lang is empty. Give the language's code, such as 'spa'.")
+            units = _units(record["target"].get("units")) if with_units else None
+        except _RowError as error:
+            problems.append(f"{path}, line {line}: {error}")
+        else:
+            rows.append(Row(path, line, audio, text, language, units))
+    raise_all(problems)
+    if not rows:
+        raise FinetuneError(f"{path} has no rows. Add one JSON object a line.")
+    return rows
+
+
+def _string(record: dict[str, Any], side: str, field: str) -> str:
+    fields = record.get(side)
+    if not isinstance(fields, dict):
+        raise _RowError(f"'{side}' is missing. Add it, as an object that has '{field}'.")
+    value = fields.get(field)
+    if value is None:
+        known = {"id", "lang", "text", "audio_local_path", "waveform", "sampling_rate", "units"}
+        misspelt = [key for key in fields if key not in known and nearest(key, [field])]
+        remedy = f"Rename '{misspelt[0]}'." if misspelt else "Add it."
+        raise _RowError(f"{side}.{field} is missing. {remedy}")
+    if not isinstance(value, str):
+        raise _RowError(f"{side}.{field} is {value!r:.40}, not text. Put it in quotes.")
+    if field != "audio_local_path" and any("\ud800" <= c <= "\udfff" for c in value):
+        raise _RowError(f"{side}.{field} has half of a character (a lone surrogate). Retype it.")
+    return value
+
+
+def _units(value: object) -> Sequence[int] | None:
+    if value is None or value == []:
+        return None
+    if isinstance(value, list) and all(type(unit) is int and abs(unit) < 2**31 for unit in value):
+        return array("i", value)
+    raise _RowError("target.units is not a list of whole numbers. Write it as [12, 7, ...].")
+
+
+def _find_audio(written: str, manifest: Path) -> Path:
+    # A manifest made on Windows or macOS may spell the same file differently.
+    portable = written.strip().replace("\\", "/")
+    spellings = dict.fromkeys(
+        [
+            written,
+            os.path.expanduser(portable),  # noqa: PTH111 (Path's version raises for '~name')
+            unicodedata.normalize("NFC", portable),
+            unicodedata.normalize("NFD", portable),
+        ]
+    )
+    for folder in manifest.parent, Path():
+        for spelling in spellings:
+            # Unlike Path's, this version answers no for a name that is too long or unreadable.
+            if os.path.isfile(folder / spelling):  # noqa: PTH113
+                return folder / spelling
+    where = "" if portable.startswith("/") else " beside the manifest or in the working folder"
+    raise _RowError(f"there is no file '{written}'{where}. Correct the path or remove the row.")

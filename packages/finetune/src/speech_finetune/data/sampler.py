@@ -1,0 +1,136 @@
+"""Which examples form each batch. No example is ever left out to make a batch fit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from speech_finetune.data.example import Example
+
+# Wide buckets mix the data better, and narrow ones pad less.
+_MOST_BUCKETS = 32
+_FEWEST_BATCHES_IN_BUCKET = 8
+
+
+class Draw(NamedTuple):
+    """An order for one batch."""
+
+    indices: Sequence[int]
+    is_filler: bool = False
+    """A filler counts for nothing. It keeps a rank in step when the data does not divide evenly."""
+    update_tokens: tuple[int, int] = (0, 0)
+    """The text and unit tokens of the whole update, over all its batches and ranks."""
+    seed: int | None = None
+    """For augmentation and dropout. None outside training."""
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    size: int
+    frames: int | None = None
+    """Padding included. A longer clip gets a batch of its own."""
+
+    def clips(self, longest: int) -> int:
+        return self.size if self.frames is None else max(1, min(self.size, self.frames // longest))
+
+
+def batches_by_length(frames: Sequence[int], limits: BatchLimits) -> list[list[int]]:
+    """The longest come first, so that a lack of memory shows at once."""
+    return [indices for indices, _ in _buckets(frames, limits, batches_each=1)]
+
+
+def _buckets(
+    frames: Sequence[int], limits: BatchLimits, batches_each: int
+) -> Iterator[tuple[list[int], int]]:
+    """Yield examples of similar length, with how many of them fit in a batch."""
+    order = sorted(range(len(frames)), key=lambda index: -frames[index])
+    start = 0
+    while start < len(order):
+        size = limits.clips(frames[order[start]])
+        yield order[start : start + size * batches_each], size
+        start += size * batches_each
+
+
+def _fill(batches: Sequence[Sequence[int]], multiple: int, shortest: int) -> list[Draw]:
+    fillers = [Draw([shortest], is_filler=True)] * (-len(batches) % multiple)
+    return [*map(Draw, batches), *fillers]
+
+
+def evaluation_draws(
+    examples: Sequence[Example], limits: BatchLimits, rank: int = 0, world_size: int = 1
+) -> list[Draw]:
+    """Over all ranks, each example comes exactly once."""
+    batches = batches_by_length([example.frames for example in examples], limits)
+    return _fill(batches, world_size, shortest=batches[-1][-1])[rank::world_size]
+
+
+class TrainingSampler:
+    """One rank's batches. They follow from the seed and the update's number alone.
+
+    So a resumed run needs no stored position, and any split of an update between ranks and
+    accumulation sees the same data.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        limits: BatchLimits,
+        *,
+        seed: int,
+        accumulation: int = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        next_update: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self._examples = examples
+        self._seed = seed
+        self._accumulation = accumulation
+        self._rank, self._world_size = rank, world_size
+        self._next_update = next_update
+        self._batches_in_update = accumulation * world_size
+        batches_each = max(_FEWEST_BATCHES_IN_BUCKET, len(examples) // limits.size // _MOST_BUCKETS)
+        self._buckets = [
+            (np.array(indices), -(-len(indices) // size))
+            for indices, size in _buckets([e.frames for e in examples], limits, batches_each)
+        ]
+        batches = sum(count for _, count in self._buckets)
+        self.updates_per_epoch = -(-batches // self._batches_in_update)
+
+    def __len__(self) -> int:
+        return self.updates_per_epoch * self._accumulation
+
+    def __iter__(self) -> Iterator[Draw]:
+        """Yield an epoch's worth of batches, from the next update on."""
+        first = self._next_update()
+        draws: list[Draw] = []
+        for update in range(first, first + self.updates_per_epoch):
+            epoch, offset = divmod(update, self.updates_per_epoch)
+            if not draws or offset == 0:
+                draws = self._shuffle(epoch)
+            start = offset * self._batches_in_update
+            group = draws[start : start + self._batches_in_update]
+            tokens = self._count_tokens(group)
+            for place in range(self._rank, len(group), self._world_size):
+                seeds = np.random.SeedSequence([self._seed, epoch, start + place + 1])
+                seed = int(seeds.generate_state(1)[0])
+                yield group[place]._replace(update_tokens=tokens, seed=seed)
+
+    def _shuffle(self, epoch: int) -> list[Draw]:
+        random = np.random.default_rng([self._seed, epoch])
+        batches = [
+            batch.tolist()
+            for indices, count in self._buckets
+            for batch in np.array_split(random.permutation(indices), count)
+        ]
+        random.shuffle(batches)
+        return _fill(batches, self._batches_in_update, shortest=int(self._buckets[-1][0][-1]))
+
+    def _count_tokens(self, group: Sequence[Draw]) -> tuple[int, int]:
+        counts = [
+            self._examples[index].scored_tokens
+            for draw in group
+            if not draw.is_filler
+            for index in draw.indices
+        ]
+        return sum(text for text, _ in counts), sum(units for _, units in counts)
