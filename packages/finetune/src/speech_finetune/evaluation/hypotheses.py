@@ -1,0 +1,33 @@
+"""The file of translations that `evaluate` can write."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from speech_finetune.data.example import Row
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import require_writable, write_json_lines
+
+_OPENING = b'{"hypothesis": '
+
+
+def check_destination(path: Path) -> None:
+    """Only earlier hypotheses may be replaced, so that a slip cannot cost a manifest."""
+    require_writable(path)
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_OPENING)) in (_OPENING, b""):
+                return
+    raise FinetuneError(f"{path} exists, and is not a file of hypotheses. Choose another path.")
+
+
+def write_hypotheses(path: Path, rows: Sequence[Row], hypotheses: Sequence[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json_lines(
+        path,
+        [
+            {"hypothesis": text, "reference": row.text, "line": row.line, "audio": str(row.audio)}
+            for row, text in zip(rows, hypotheses, strict=True)
+        ],
+    )

@@ -1,0 +1,29 @@
+"""Text scores, each from 0 to 100 (error rates can pass 100)."""
+
+from collections.abc import Sequence
+
+import jiwer
+from sacrebleu.metrics import BLEU, CHRF  # type: ignore[attr-defined]
+
+# Written without spaces between words, so BLEU counts their characters.
+_UNSPACED_LANGUAGES = frozenset({"cmn", "cmn_Hant", "yue", "jpn", "tha", "lao", "mya", "khm"})
+
+
+def text_scores(
+    references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str]
+) -> dict[str, float]:
+    """Compare the texts as they are: case and punctuation count."""
+
+    def for_bleu(texts: Sequence[str]) -> list[str]:
+        return [
+            " ".join(text) if language in _UNSPACED_LANGUAGES else text
+            for text, language in zip(texts, languages, strict=True)
+        ]
+
+    bleu = BLEU(force=True).corpus_score(for_bleu(hypotheses), [for_bleu(references)])
+    return {
+        "wer": 100.0 * jiwer.wer(list(references), list(hypotheses)),
+        "cer": 100.0 * jiwer.cer(list(references), list(hypotheses)),
+        "bleu": min(100.0, bleu.score),  # Rounding lifts a perfect score just past 100.
+        "chrf": CHRF(word_order=2).corpus_score(hypotheses, [references]).score,
+    }
