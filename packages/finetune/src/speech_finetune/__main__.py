@@ -1,0 +1,5 @@
+import sys
+
+from speech_finetune.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""What each command prints."""
+
+import json
+import os
+import shlex
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+
+from speech_finetune import api
+from speech_finetune.results import Scores, TrainResult
+
+_SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++"}
+
+
+def is_first_rank() -> bool:
+    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+    return all(rank == "0" for rank in ranks)
+
+
+def _train(arguments: Namespace) -> None:
+    result = api.train(
+        arguments.model,
+        arguments.train,
+        arguments.eval,
+        arguments.out,
+        mode=arguments.mode,
+        weights=arguments.weights,
+        config=arguments.config,
+        overrides=arguments.overrides,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+    )
+    if is_first_rank():
+        print(_outcome(result))
+        print(
+            f"The model is in {result.model}; the curves are in {result.model.parent}/curves.png."
+        )
+        print(_next_steps(result, arguments.eval, "LANG AUDIO..."))
+
+
+def _outcome(result: TrainResult) -> str:
+    ending = "Stopped early, with no further gain, after" if result.stopped_early else "Trained for"
+    steps = f"{ending} {result.steps} steps."
+    if result.best_loss is None:
+        return f"{steps} Evaluation was off, so the last model is kept."
+    if result.best_step == 0:
+        return (
+            f"{steps} The evaluation loss never fell below the starting model's "
+            f"{result.best_loss:.4f}, so that model is kept unchanged. Try another optim.lr, "
+            "more steps or more data."
+        )
+    start = "" if result.initial_loss is None else f" from {result.initial_loss:.4f}"
+    return (
+        f"{steps} The evaluation loss improved{start} to {result.best_loss:.4f}, "
+        f"at step {result.best_step}."
+    )
+
+
+def _next_steps(result: TrainResult, data: str, language_and_audio: str) -> str:
+    # The run's own folder could be mistaken for a built-in name, such as nano.
+    model = shlex.quote(str(result.model))
+    return (
+        f"Next:\n  speech-finetune evaluate --model {model} --data {shlex.quote(data)}"
+        f"\n  speech-finetune translate --model {model} --tgt-lang {language_and_audio}"
+    )
+
+
+def _evaluate(arguments: Namespace) -> None:
+    scores = api.evaluate(
+        arguments.model,
+        arguments.data,
+        weights=arguments.weights,
+        batch_size=arguments.batch_size,
+        beam_size=arguments.beam_size,
+        loss_only=arguments.loss_only,
+        hypotheses=arguments.hypotheses,
+        device=arguments.device,
+    )
+    print(json.dumps(asdict(scores)) if arguments.json else _table(scores))
+
+
+def _table(*columns: Scores) -> str:
+    lines = []
+    for field in asdict(columns[0]):
+        values = [getattr(scores, field) for scores in columns]
+        if None not in values:
+            digits = 2 if field in _SCORE_NAMES else 4 if field.endswith("loss") else 0
+            name = _SCORE_NAMES.get(field, field.replace("_", " "))
+            lines.append(f"{name:<10}" + "".join(f"{value:>10.{digits}f}" for value in values))
+    return "\n".join(lines)
+
+
+def _translate(arguments: Namespace) -> None:
+    for line in api.translate(
+        arguments.model,
+        arguments.audio,
+        tgt_lang=arguments.tgt_lang,
+        weights=arguments.weights,
+        batch_size=arguments.batch_size,
+        beam_size=arguments.beam_size,
+        device=arguments.device,
+    ):
+        print(line)
+
+
+def _demo(arguments: Namespace) -> None:
+    from speech_finetune.demo.run import run_demo
+
+    demo = run_demo(arguments.out)
+    print("\nOn phrases that the model never heard in training:")
+    print(f"{'':<10}{'before':>10}{'after':>10}\n{_table(demo.before, demo.after)}\n")
+    for sample in demo.samples:
+        mark = "" if sample.hypothesis == sample.spanish else f"  (should be: {sample.spanish})"
+        print(f"{sample.audio.name}: {sample.english} -> {sample.hypothesis}{mark}")
+    clip = shlex.quote(str(demo.samples[0].audio))
+    print("\n" + _next_steps(demo.result, str(demo.held_out), f"spa {clip}"))
+
+
+COMMANDS: dict[str, Callable[[Namespace], None]] = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "translate": _translate,
+    "demo": _demo,
+}

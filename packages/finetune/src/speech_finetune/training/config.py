@@ -1,0 +1,118 @@
+"""A run's settings. docs/settings.md describes each one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from speech_finetune.data.features import SpecAugment
+from speech_finetune.evaluation.losses import LABEL_SMOOTHING
+from speech_finetune.model.architecture import FBANK_BINS
+from speech_finetune.modes import Mode
+
+
+@dataclass
+class ModelConfig:
+    dropout: float | None = None
+    freeze: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DataConfig:
+    batch_size: int = 5
+    max_batch_frames: int = 7000
+    max_seconds: float = 30.0
+    num_workers: int | None = None
+
+
+@dataclass
+class OptimConfig:
+    lr: float = 1e-5
+    warmup_steps: int = 100
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    label_smoothing: float = LABEL_SMOOTHING
+
+
+@dataclass
+class RunConfig:
+    mode: Mode = Mode.SPEECH_TO_TEXT
+    seed: int = 2343
+    eval_steps: int | None = None
+    patience: int = 3
+    checkpoint_minutes: float = 30.0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    spec_augment: SpecAugment = field(default_factory=SpecAugment)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    trainer: dict[str, Any] = field(default_factory=dict)
+    """Arguments of Lightning's `Trainer`."""
+
+
+EPOCHS = 10
+EPOCHS_FROM_SCRATCH = 30
+
+
+def default_config(*, from_scratch: bool) -> RunConfig:
+    """Random weights need larger and more steps than a trained model would survive."""
+    if not from_scratch:
+        return RunConfig()
+    return RunConfig(patience=10, data=DataConfig(batch_size=32), optim=OptimConfig(lr=2e-3))
+
+
+Rule = tuple[str, Callable[[Any], bool]]
+_POSITIVE: Rule = "above 0", lambda value: 0 < value < float("inf")
+_NOT_NEGATIVE: Rule = "0 or more", lambda value: 0 <= value < float("inf")
+_SHARE: Rule = "at least 0 and below 1", lambda value: 0 <= value < 1
+
+RULES: dict[str, Rule] = {
+    "seed": ("from 0 to 4294967295", lambda value: 0 <= value < 2**32),
+    "eval_steps": _POSITIVE,
+    "patience": _NOT_NEGATIVE,
+    "checkpoint_minutes": _NOT_NEGATIVE,
+    "model.dropout": _SHARE,
+    "data.batch_size": _POSITIVE,
+    "data.max_batch_frames": _POSITIVE,
+    "data.max_seconds": _POSITIVE,
+    "data.num_workers": _NOT_NEGATIVE,
+    "spec_augment.frequency_masks": _NOT_NEGATIVE,
+    "spec_augment.frequency_width": (f"0 to {FBANK_BINS}", lambda value: 0 <= value <= FBANK_BINS),
+    "spec_augment.time_masks": _NOT_NEGATIVE,
+    "spec_augment.time_width": _NOT_NEGATIVE,
+    "spec_augment.time_share": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "optim.lr": _NOT_NEGATIVE,
+    "optim.warmup_steps": _NOT_NEGATIVE,
+    "optim.betas": (
+        "two numbers, each at least 0 and below 1",
+        lambda value: len(value) == 2 and all(0 <= beta < 1 for beta in value),
+    ),
+    "optim.eps": _POSITIVE,
+    "optim.weight_decay": _NOT_NEGATIVE,
+    "optim.label_smoothing": _SHARE,
+    "trainer.accumulate_grad_batches": _POSITIVE,
+    "trainer.check_val_every_n_epoch": _POSITIVE,
+    "trainer.gradient_clip_val": _NOT_NEGATIVE,
+    "trainer.log_every_n_steps": _NOT_NEGATIVE,
+    "trainer.val_check_interval": (
+        "above 0",
+        lambda value: not isinstance(value, int | float) or value > 0,
+    ),
+    "trainer.precision": (
+        "32-true, bf16-mixed or 16-mixed",
+        lambda value: str(value) in ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed"),
+    ),
+    "trainer.strategy": (
+        "auto or ddp",
+        lambda value: value in ("auto", "ddp", "ddp_find_unused_parameters_true"),
+    ),
+    "trainer.overfit_batches": (
+        "0 (to overfit, train on a short manifest)",
+        lambda value: not value,
+    ),
+    "trainer.use_distributed_sampler": (
+        "false: the batches are split already",
+        lambda value: not value,
+    ),
+    "trainer.barebones": ("false", lambda value: not value),
+}
+"""What a setting must be, beyond its type. None, where its type allows that, always passes."""

@@ -1,0 +1,40 @@
+"""Which parts of a model learn."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from speech_finetune.errors import FinetuneError, raise_all, suggestion
+from speech_finetune.model.unity import SPEECH_TO_TEXT_PARTS, UnitY
+from speech_finetune.modes import Mode
+
+
+def trained_path(model: UnitY, mode: Mode, freeze: Sequence[str]) -> tuple[UnitY, list[nn.Module]]:
+    """Return the parts that `mode` runs, and those among them that it has frozen.
+
+    A name is a whole module or parameter, so `layers.1` leaves `layers.10` alone.
+    """
+    names = [name.removeprefix("module.").removeprefix("model.") for name in freeze]
+    known = _parts(model)
+    raise_all(
+        [
+            f"model.freeze: the model has no part '{name}'.{suggestion(name, known)} "
+            f"Its top parts are {', '.join(dict(model.named_children()))}."
+            for name in names
+            if name not in known
+        ]
+    )
+    if not mode.trains_text:
+        names += SPEECH_TO_TEXT_PARTS
+    path = model.speech_path(with_t2u=mode.trains_units)
+    frozen = [part for name, part in _parts(path).items() if name in names]
+    for part in frozen:
+        part.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in path.parameters()):
+        raise FinetuneError(f"model.freeze leaves {mode.value} nothing to train. Freeze less.")
+    return path, [part for part in frozen if isinstance(part, nn.Module)]
+
+
+def _parts(model: UnitY) -> dict[str, nn.Module | nn.Parameter]:
+    modules = {name: part for name, part in model.named_modules(remove_duplicate=False) if name}
+    return modules | dict(model.named_parameters(remove_duplicate=False))

@@ -1,0 +1,66 @@
+"""A run's figures by step, and `metrics.csv`."""
+
+import csv
+import io
+import math
+from pathlib import Path
+
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import read_text, write_text
+
+COLUMNS = (
+    "step",
+    "epoch",
+    "train_loss",
+    "learning_rate",
+    "grad_norm",
+    "eval_loss",
+    "eval_text_loss",
+    "eval_unit_loss",
+)
+
+
+class History:
+    def __init__(self) -> None:
+        self._rows: dict[int, dict[str, float]] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> "History":
+        history = cls()
+        reader = csv.DictReader(io.StringIO(read_text(path)))
+        try:
+            for row in reader:
+                step = int(row.pop("step"))
+                history.add(step, {name: float(value) for name, value in row.items() if value})
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            raise FinetuneError(
+                f"{path}, line {reader.line_num}: this is not as the run wrote it. "
+                "Restore the file, or delete it to go on without the earlier figures."
+            ) from error
+        return history
+
+    def write(self, path: Path) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({"step": step, **row} for step, row in self._rows.items())
+        write_text(path, text.getvalue())
+
+    def add(self, step: int, figures: dict[str, float]) -> None:
+        self._rows.setdefault(step, {}).update(figures)
+
+    def rewind(self, step: int) -> None:
+        """Forget the later steps, which a resumed run takes again."""
+        self._rows = {earlier: row for earlier, row in self._rows.items() if earlier <= step}
+
+    def at(self, step: int) -> dict[str, float]:
+        return self._rows.get(step, {})
+
+    def series(self, column: str) -> dict[int, float]:
+        return {step: row[column] for step, row in self._rows.items() if column in row}
+
+    def evaluations_without_gain(self) -> int:
+        best, count = math.inf, 0
+        for loss in self.series("eval_loss").values():
+            best, count = (loss, 0) if loss < best else (best, count + 1)
+        return count

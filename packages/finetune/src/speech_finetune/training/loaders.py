@@ -1,0 +1,68 @@
+"""A run's data loaders."""
+
+import os
+import signal
+from collections.abc import Iterable
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from speech_finetune.data.batch import Batch
+from speech_finetune.data.corpus import Corpus
+from speech_finetune.data.dataset import BatchDataset
+from speech_finetune.data.features import SpecAugment
+from speech_finetune.data.sampler import BatchLimits, Draw, TrainingSampler, evaluation_draws
+from speech_finetune.training.config import RunConfig
+
+# About nine hours of filterbanks.
+_CACHE_BYTES = 1 << 30
+
+
+class Loaders:
+    def __init__(
+        self, trainer: Trainer, config: RunConfig, training: Corpus, evaluation: Corpus
+    ) -> None:
+        self._on_gpu = trainer.strategy.root_device.type == "cuda"
+        if config.data.num_workers is None:
+            # On a CPU, workers would only take cores from the model.
+            spare_cores = (os.cpu_count() or 1) // trainer.num_devices - 1
+            config.data.num_workers = max(0, min(4, spare_cores)) if self._on_gpu else 0
+        self._workers = config.data.num_workers
+        limits = BatchLimits(config.data.batch_size, config.data.max_batch_frames)
+        rank, world_size = trainer.global_rank, trainer.world_size
+        sampler = TrainingSampler(
+            training.examples,
+            limits,
+            seed=config.seed,
+            accumulation=trainer.accumulate_grad_batches,
+            rank=rank,
+            world_size=world_size,
+            next_update=lambda: trainer.global_step,
+        )
+        self.updates_per_epoch = sampler.updates_per_epoch
+        self.training = self._loader(training, sampler, config.spec_augment)
+        draws = evaluation_draws(evaluation.examples, limits, rank, world_size)
+        self.evaluation = self._loader(evaluation, draws, None)
+
+    def _loader(
+        self, corpus: Corpus, draws: Iterable[Draw], augmentation: SpecAugment | None
+    ) -> DataLoader[Batch]:
+        return DataLoader(
+            # Each worker would fill a cache of its own.
+            BatchDataset(corpus.examples, augmentation, 0 if self._workers else _CACHE_BYTES),
+            sampler=draws,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=self._workers,
+            worker_init_fn=_ignore_ctrl_c,
+            pin_memory=self._on_gpu,
+        )
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
+
+
+def _ignore_ctrl_c(worker: int) -> None:
+    """The main process still needs batches, to finish its update before it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,129 @@
+"""Everything that can be read and checked before any weights load."""
+
+import hashlib
+import json
+import logging
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from speech_finetune.checkpoint import scratch
+from speech_finetune.checkpoint.assembly import empty_model
+from speech_finetune.checkpoint.source import ModelSource
+from speech_finetune.checkpoint.store import open_model
+from speech_finetune.data.check import check_rows
+from speech_finetune.data.corpus import Corpus
+from speech_finetune.data.example import Row
+from speech_finetune.data.manifest import read_manifest
+from speech_finetune.errors import FinetuneError
+from speech_finetune.model.architecture import Architecture
+from speech_finetune.modes import Mode
+from speech_finetune.training.config import RunConfig
+from speech_finetune.training.freezing import trained_path
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    source: ModelSource
+    training: Corpus
+    evaluation: Corpus
+    model_bytes: int
+    checkpoint_bytes: int
+
+    def fixed(self, world_size: int) -> dict[str, Any]:
+        """What a resumed run must share with its start. Files may move, so content counts."""
+        config = self.config
+        sections = {
+            name: asdict(getattr(config, name)) for name in ("model", "optim", "spec_augment")
+        }
+        architecture = self.source.architecture
+        return {
+            "mode": config.mode.value,
+            "seed": config.seed,
+            **{f"{s}.{name}": v for s, values in sections.items() for name, v in values.items()},
+            "data.batch_size": config.data.batch_size,
+            "data.max_batch_frames": config.data.max_batch_frames,
+            "batches in an update": config.trainer["accumulate_grad_batches"] * world_size,
+            "the model": f"{architecture.version} with {self.model_bytes} bytes",
+            "the first text position": architecture.text_first_position,
+            "the training data": _digest(self.training),
+            "the evaluation data": _digest(self.evaluation),
+        }
+
+    def warn_of_little_room(self, out: Path, *, with_checkpoint: bool) -> None:
+        # A file is replaced only when its successor is whole, so one exists twice for a while.
+        sizes = [self.model_bytes, self.checkpoint_bytes if with_checkpoint else 0]
+        needed, free = sum(sizes) + max(sizes), shutil.disk_usage(out).free
+        if free < needed:
+            log.warning(
+                "%s has %.1f GB free, and this run will need about %.1f GB. Make room, or set "
+                "trainer.enable_checkpointing=false to need %.1f GB.",
+                *(out, free / 1e9, needed / 1e9, 2 * self.model_bytes / 1e9),
+            )
+
+
+def make_plan(
+    config: RunConfig, model: str, weights: Path | None, training: Path, evaluation: Path
+) -> Plan:
+    mode = config.mode
+    training_rows = read_manifest(training, with_units=mode.trains_units)
+    evaluation_rows = read_manifest(evaluation, with_units=mode.trains_units)
+    source = _open(model, weights, training_rows)
+    _require_mode(source.architecture, mode, model)
+    if config.model.dropout is not None:
+        source = replace(
+            source, architecture=source.architecture.with_dropout(config.model.dropout)
+        )
+
+    skeleton = empty_model(source.architecture)
+    path, _ = trained_path(skeleton, mode, config.model.freeze)
+    corpora = []
+    for rows in training_rows, evaluation_rows:
+        corpus = check_rows(
+            rows, source.architecture, source.vocabulary, mode, config.data.max_seconds
+        )
+        corpus.report()
+        corpora.append(corpus)
+    return Plan(
+        config,
+        source,
+        training=corpora[0],
+        evaluation=corpora[1],
+        model_bytes=sum(parameter.nbytes for parameter in skeleton.parameters()),
+        # AdamW keeps two more numbers for each that it trains.
+        checkpoint_bytes=sum(p.nbytes * (3 if p.requires_grad else 1) for p in path.parameters()),
+    )
+
+
+def _open(model: str, weights: Path | None, rows: list[Row]) -> ModelSource:
+    if model not in scratch.ARCHITECTURES or weights is not None:
+        return open_model(model, weights)
+    texts = [row.text for row in rows if row.text]
+    if not texts:
+        raise FinetuneError(f"{rows[0].manifest}: every target.text is empty. Fill them in.")
+    return scratch.create_source(model, texts, (row.language for row in rows))
+
+
+def _require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
+    if mode.trains_units and not architecture.has_unit_loss:
+        reason = (
+            "training the text-to-unit part of a v2 model is not supported yet"
+            if architecture.has_t2u
+            else "it has no text-to-unit part"
+        )
+        raise FinetuneError(
+            f"{model} cannot be trained in {mode.value}: {reason}. Use --mode SPEECH_TO_TEXT, "
+            "or a v1 model (seamlessM4T_medium, seamlessM4T_large or nano)."
+        )
+
+
+def _digest(corpus: Corpus) -> str:
+    digest = hashlib.sha256()
+    for example in corpus.examples:
+        content = [example.frames, list(example.text_ids), list(example.unit_ids or ())]
+        digest.update(json.dumps(content).encode())
+    return f"{len(corpus.examples)} clips ({digest.hexdigest()[:12]})"

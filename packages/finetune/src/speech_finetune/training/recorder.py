@@ -1,0 +1,120 @@
+"""What happens after each update and each evaluation."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from speech_finetune.errors import FinetuneError
+from speech_finetune.training.best_model import BestModel
+from speech_finetune.training.curves import draw_curves
+from speech_finetune.training.history import History
+from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_DRAWINGS = 60
+
+
+class Recorder(Callback):
+    """Logs the figures, keeps the best model, and stops the run when patience runs out."""
+
+    def __init__(
+        self,
+        module: FinetuneModule,
+        folder: RunFolder,
+        history: History,
+        best: BestModel,
+        *,
+        patience: int,
+        updates_per_epoch: int,
+    ) -> None:
+        self._module, self._folder = module, folder
+        self._history, self._best = history, best
+        self._patience = patience
+        self._updates_per_epoch = updates_per_epoch
+        self._logged_step = 0
+        self._drawn_at = time.monotonic()
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return 0 < self._patience <= self._history.evaluations_without_gain()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._logged_step = trainer.global_step
+        self._history.rewind(trainer.global_step)
+        trainer.should_stop |= self.is_out_of_patience
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and trainer.global_step % interval == 0:
+            self._log_training(trainer)
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            self.write(trainer)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._log_training(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        if trainer.state.fn == "fit":
+            self._log_training(trainer)
+        totals = self._module.evaluation
+        totals.sums = _sum_over_ranks(trainer, totals.sums)
+        text, units = totals.means()
+        parts = {"eval_text_loss": text if self._module.mode.trains_text else None}
+        figures = {k: v for k, v in (parts | {"eval_unit_loss": units}).items() if v is not None}
+        loss, step = sum(figures.values()), trainer.global_step
+        if step == 0 and not math.isfinite(loss):
+            raise FinetuneError(
+                f"The evaluation loss is {loss} before any training. Set "
+                "trainer.precision=32-true; if that is set, the model's weights are damaged."
+            )
+        self._best.offer(step, loss)
+        self._log(trainer, {"eval_loss": loss, **figures})
+        self._write_metrics(trainer)
+        verdict = "saved" if self._best.step == step else f"best is {self._best.loss or 0:.4f}"
+        log.info("Step %d: evaluation loss %.4f (%s).", step, loss, verdict)
+        trainer.should_stop |= trainer.state.fn == "fit" and self.is_out_of_patience
+
+    def on_save_checkpoint(self, trainer: Trainer, *args: Any) -> None:
+        self._write_metrics(trainer)
+
+    def write(self, trainer: Trainer) -> None:
+        self._write_metrics(trainer)
+        if trainer.is_global_zero:
+            draw_curves(self._history, self._best.step, self._folder.curves)
+        self._drawn_at = time.monotonic()
+
+    def _write_metrics(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            self._history.write(self._folder.metrics)
+
+    def _log_training(self, trainer: Trainer) -> None:
+        module, updates = self._module, trainer.global_step - self._logged_step
+        if updates:
+            figures = {
+                "train_loss": _sum_over_ranks(trainer, module.loss_since_logged).item() / updates,
+                "learning_rate": module.learning_rate,
+                "grad_norm": module.grad_norm.item(),
+            }
+            self._log(trainer, figures)
+            self._logged_step, module.loss_since_logged = trainer.global_step, torch.zeros(())
+
+    def _log(self, trainer: Trainer, figures: dict[str, float]) -> None:
+        step = trainer.global_step
+        self._history.add(step, {"epoch": round(step / self._updates_per_epoch, 4), **figures})
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step)
+
+
+def _sum_over_ranks(trainer: Trainer, tensor: torch.Tensor) -> torch.Tensor:
+    if trainer.world_size == 1:
+        return tensor
+    on_device = tensor.to(trainer.strategy.root_device, copy=True)
+    return torch.as_tensor(trainer.strategy.reduce(on_device, reduce_op="sum")).cpu()

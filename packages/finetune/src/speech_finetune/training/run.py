@@ -1,0 +1,184 @@
+"""A training run, from start to end."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Trainer
+
+from speech_finetune.checkpoint import scratch
+from speech_finetune.checkpoint.store import load_model
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import write_json_lines, write_text
+from speech_finetune.results import TrainResult
+from speech_finetune.training.best_model import BestModel
+from speech_finetune.training.checkpoints import Checkpoints
+from speech_finetune.training.config import EPOCHS, EPOCHS_FROM_SCRATCH, default_config
+from speech_finetune.training.history import History
+from speech_finetune.training.loaders import Loaders
+from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.plan import Plan, make_plan
+from speech_finetune.training.progress_bar import ProgressBar
+from speech_finetune.training.recorder import Recorder
+from speech_finetune.training.run_folder import RunFolder
+from speech_finetune.training.settings import as_plain_values, read_settings
+from speech_finetune.training.trainer import (
+    build_trainer,
+    is_on,
+    schedule_evaluation,
+    with_defaults,
+)
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    model: str,
+    training: Path,
+    evaluation: Path,
+    folder: RunFolder,
+    *,
+    mode: str | None,
+    weights: Path | None,
+    config_file: Path | None,
+    overrides: Mapping[str, Any] | Sequence[str],
+) -> TrainResult:
+    from_scratch = model in scratch.ARCHITECTURES
+    config = read_settings(default_config(from_scratch=from_scratch), config_file, overrides, mode)
+    config.trainer = with_defaults(config.trainer, EPOCHS_FROM_SCRATCH if from_scratch else EPOCHS)
+    with _tidy_lightning():
+        trainer = build_trainer(config, folder.path, folder.tensorboard)
+        # The other ranks may start after the first has filled the folder.
+        if trainer.is_global_zero:
+            folder.check()
+        plan = make_plan(config, model, weights, training, evaluation)
+        if folder.is_continued:
+            folder.require_same_run(plan.fixed(trainer.world_size))
+        return _train(trainer, plan, folder)
+
+
+def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
+    config = plan.config
+    loaders = Loaders(trainer, config, plan.training, plan.evaluation)
+    schedule_evaluation(trainer, config, loaders.updates_per_epoch)
+    torch.manual_seed(config.seed)
+    model = load_model(plan.source)
+    module = FinetuneModule(model, config.mode, config.optim, config.model.freeze)
+
+    # Only now that the new run is sure to start may an old one be removed.
+    is_continued = folder.is_continued
+    keeps_checkpoint = is_on(config, "enable_checkpointing")
+    if trainer.is_global_zero:
+        if not is_continued:
+            folder.start_afresh(plan.fixed(trainer.world_size))
+            plan.warn_of_little_room(folder.path, with_checkpoint=keeps_checkpoint)
+        _describe(plan, folder)
+    resumes = is_continued and folder.checkpoint.exists()
+    history = History.read(folder.metrics) if resumes and folder.metrics.exists() else History()
+    best = BestModel(folder.model, model, plan.source, writes=trainer.is_global_zero)
+    recorder = Recorder(
+        module,
+        folder,
+        history,
+        best,
+        patience=config.patience,
+        updates_per_epoch=loaders.updates_per_epoch,
+    )
+    checkpoint = folder.checkpoint if keeps_checkpoint else None
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks += [recorder, Checkpoints(checkpoint, config.checkpoint_minutes)]
+    if trainer.is_global_zero and is_on(config, "enable_progress_bar"):
+        callbacks.append(ProgressBar(history))
+
+    def evaluate_unless_done() -> None:
+        if trainer.limit_val_batches and trainer.global_step not in history.series("eval_loss"):
+            trainer.validate(module, loaders.evaluation, verbose=False)
+            if trainer.received_sigterm:
+                raise SystemExit(128 + signal.SIGTERM)
+
+    log.info(
+        "%s %s: %.1f million parameters, on %s in %s, %d steps an epoch.",
+        "Resuming" if resumes else "Training",
+        config.mode.value,
+        sum(p.numel() for p in module.parameters() if p.requires_grad) / 1e6,
+        trainer.strategy.root_device.type,
+        trainer.precision,
+        loaders.updates_per_epoch,
+    )
+    with _tf32(trainer.strategy.root_device.type == "cuda"):
+        if not resumes:
+            evaluate_unless_done()
+        trainer.fit(
+            module,
+            loaders.training,
+            loaders.evaluation,
+            ckpt_path=folder.checkpoint.absolute() if resumes else None,
+        )
+        evaluate_unless_done()
+    if not trainer.limit_val_batches:
+        best.save(trainer.global_step, None)
+    recorder.write(trainer)
+    return TrainResult(
+        model=folder.model,
+        steps=trainer.global_step,
+        best_step=best.step,
+        initial_loss=history.series("eval_loss").get(0),
+        best_loss=best.loss,
+        stopped_early=recorder.is_out_of_patience,
+    )
+
+
+def _describe(plan: Plan, folder: RunFolder) -> None:
+    inputs = {
+        "--model": plan.source.name,
+        "--weights": plan.source.overlay,
+        "--train": plan.training.manifest,
+        "--eval": plan.evaluation.manifest,
+    }
+    header = "".join(f"# {flag} {str(value)!r}\n" for flag, value in inputs.items() if value)
+    settings = yaml.safe_dump(as_plain_values(plan.config), sort_keys=False, allow_unicode=True)
+    write_text(folder.config, header + settings)
+    if remarks := plan.training.remarks() + plan.evaluation.remarks():
+        write_json_lines(folder.skipped, remarks)
+        log.warning("%s lists every row that is skipped or used in part.", folder.skipped)
+
+
+@contextmanager
+def _tf32(enabled: bool) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    if enabled:
+        torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        if enabled:
+            torch.set_float32_matmul_precision(before)
+
+
+@contextmanager
+def _tidy_lightning() -> Iterator[None]:
+    """Hide advice on choices that the user did not make, and tracebacks in our own errors."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+    except FinetuneError as error:
+        # torch wraps a loader worker's error in the text of its traceback.
+        _, was_wrapped, message = str(error).rpartition(f".{FinetuneError.__name__}: ")
+        if was_wrapped:
+            raise FinetuneError(message.strip()) from error
+        raise
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

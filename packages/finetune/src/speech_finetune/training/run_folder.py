@@ -1,0 +1,96 @@
+"""The `--out` folder. docs/formats.md describes it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from speech_finetune.checkpoint.folder import FOLDER_IN_RUN
+from speech_finetune.errors import FinetuneError, abridged
+from speech_finetune.files import read_json, remove, require_writable, write_json
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise FinetuneError("--resume and --overwrite contradict each other. Give one.")
+        self.path = path
+        self._resume, self._overwrite = resume, overwrite
+        self.model = path / FOLDER_IN_RUN
+        self.checkpoint = path / "checkpoint.ckpt"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.csv"
+        self.curves = path / "curves.png"
+        self.tensorboard = path / "tensorboard"
+        self.skipped = path / "skipped.jsonl"
+        self._record = path / "run.json"
+
+    def check(self) -> None:
+        """Refuse a folder that cannot be written, or where something would be lost."""
+        require_writable(self._record)
+        present = [entry.name for entry in self._entries() if os.path.lexists(entry)]
+        if not present:
+            return
+        if not self._record.is_file() or "fixed" not in read_json(self._record):
+            raise FinetuneError(
+                f"{self.path} has {abridged(present)}, which no run of ours wrote and this one "
+                "would replace. Choose another --out."
+            )
+        # A run that failed before its first evaluation has nothing to lose.
+        if self.model.exists() and not (self._resume or self._overwrite):
+            raise FinetuneError(
+                f"{self.path} holds a run already. Choose another --out, or add --resume to "
+                "continue it or --overwrite to replace it."
+            )
+
+    @property
+    def is_continued(self) -> bool:
+        return self._resume and (self.model.exists() or self.checkpoint.exists())
+
+    def require_same_run(self, fixed: dict[str, Any]) -> None:
+        """`fixed` is whatever must not change while a run goes on."""
+        record = read_json(self._record)
+        if record.get("format_version") != FORMAT_VERSION:
+            raise FinetuneError(
+                f"{self._record}: format_version is {record.get('format_version')!r}, and this "
+                f"release reads {FORMAT_VERSION}. Upgrade speech-finetune."
+            )
+        # Only the stored keys count, so that a later release can add settings.
+        changes = [
+            f"{key} was {stored}, and is now {fixed.get(key)}"
+            for key, stored in record["fixed"].items()
+            if fixed.get(key) != stored
+        ]
+        if changes:
+            raise FinetuneError(
+                f"{self.path} cannot be resumed with other data or settings:\n  "
+                + abridged(changes, separator="\n  ")
+                + f"\nRestore them, or start anew from --model {self.path} with another --out."
+            )
+
+    def start_afresh(self, fixed: dict[str, Any]) -> None:
+        """Remove an earlier run's files, and no others."""
+        self.check()  # Another run may have come since the first check.
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            for entry in self._entries():
+                remove(entry)
+        except OSError as error:
+            raise FinetuneError(
+                f"{self.path}: cannot be written ({error.strerror}). Choose another --out."
+            ) from error
+        write_json(self._record, {"format_version": FORMAT_VERSION, "fixed": fixed})
+
+    def _entries(self) -> list[Path]:
+        """The record comes last, since it is what marks the others as ours."""
+        return [
+            self.checkpoint,
+            self.model,
+            self.config,
+            self.metrics,
+            self.curves,
+            self.tensorboard,
+            self.skipped,
+            self._record,
+        ]

@@ -1,0 +1,171 @@
+"""Reading settings, so that each error can say where the setting was written."""
+
+import inspect
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
+
+from lightning.pytorch import Trainer
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from speech_finetune.errors import FinetuneError, first_line, nearest, raise_all, suggestion
+from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
+from speech_finetune.training.config import RULES, RunConfig
+
+_SECTIONS = {
+    name: list(value) for name, value in asdict(RunConfig()).items() if type(value) is dict
+}
+_TRAINER_TYPES = {
+    name: parameter.annotation for name, parameter in inspect.signature(Trainer).parameters.items()
+}
+KEYS = [
+    *(name for name in asdict(RunConfig()) if name not in _SECTIONS),
+    *(f"{section}.{name}" for section, names in _SECTIONS.items() for name in names),
+    *(f"trainer.{name}" for name in _TRAINER_TYPES),
+]
+_NAMES_IN_M4T_FINETUNE = {
+    "learning_rate": "optim.lr",
+    "max_src_tokens": "data.max_batch_frames",
+    "freeze_layers": "model.freeze",
+    "log_steps": "trainer.log_every_n_steps",
+    "device": "trainer.accelerator",
+}
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+    type(None): "null",
+}
+
+
+class _Setting(NamedTuple):
+    key: str
+    value: Any
+    place: str
+
+
+def read_settings(
+    defaults: RunConfig,
+    file: Path | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    mode: str | None = None,
+) -> RunConfig:
+    """Lay the file over the defaults, and the overrides over both. Report all mistakes at once."""
+    settings = [*_from_file(file), *_from_overrides(overrides)]
+    if mode is not None:
+        settings.append(_Setting("mode", mode, "--mode"))
+    config: DictConfig = OmegaConf.structured(defaults)
+    problems = []
+    applied = {}
+    for setting in settings:
+        if problem := _apply(config, setting):
+            problems.append(f"{setting.place}: {problem}")
+        else:
+            applied[setting.key] = setting
+    # Only now can a setting that refers to another be resolved.
+    for key, setting in applied.items():
+        if problem := _check(config, key):
+            problems.append(f"{setting.place}: {problem}")
+    raise_all(problems)
+    return cast(RunConfig, OmegaConf.to_object(config))
+
+
+def as_plain_values(config: RunConfig) -> dict[str, Any]:
+    return asdict(config) | {"mode": config.mode.value}
+
+
+def _from_file(file: Path | None) -> Iterator[_Setting]:
+    if file is not None:
+        content = read_yaml(file)
+        lines = yaml_key_lines(file, depth=2)
+        for key, value in _flatten(content):
+            yield _Setting(key, value, f"{file}, line {lines[key]}" if key in lines else str(file))
+
+
+def _from_overrides(overrides: Mapping[str, Any] | Sequence[str]) -> Iterator[_Setting]:
+    if isinstance(overrides, Mapping):
+        yield from (_Setting(key, value, "overrides") for key, value in _flatten(overrides))
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, text = override.partition("=")
+        if not equals or not text.strip():
+            raise FinetuneError(
+                f"'{override}' is not a setting. Write it as key=value, with no spaces."
+            )
+        for key, value in _flatten({name.strip(): parse_yaml(text, f"'{override}'")}):
+            yield _Setting(key, value, f"'{override}'")
+
+
+def _flatten(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+            yield from ((f"{key}.{name}", inner) for name, inner in (value or {}).items())
+        else:
+            yield str(key), value
+
+
+def _apply(config: DictConfig, setting: _Setting) -> str | None:
+    key, value, _ = setting
+    if key in _SECTIONS:
+        flag = " The model itself goes after --model." if key == "model" else ""
+        example = next(known for known in KEYS if known.startswith(f"{key}."))
+        return f"'{key}' is a group of settings. Set one of them, such as {example}.{flag}"
+    if key not in KEYS:
+        return f"there is no setting '{key}'.{_hint(key)}"
+    if key == "mode" and isinstance(value, str):
+        value = value.upper()
+    if key == "model.freeze" and isinstance(value, str):
+        value = [name.strip() for name in value.split(",")]
+    try:
+        OmegaConf.update(config, key, value, merge=False)
+    except (OmegaConfBaseException, RecursionError) as error:
+        return f"{key} cannot be {value!r:.60} ({first_line(error)}). Correct it."
+    return None
+
+
+def _hint(key: str) -> str:
+    """The right name in the wrong group, or in none, is the likeliest mistake."""
+    by_name = {known.rpartition(".")[2]: known for known in KEYS} | _NAMES_IN_M4T_FINETUNE
+    name = key.rpartition(".")[2]
+    if (name in by_name or "." not in key) and (match := nearest(name, by_name)):
+        return f" Did you mean '{by_name[match]}'?"
+    return suggestion(key, KEYS) or " docs/settings.md lists them."
+
+
+def _check(config: DictConfig, key: str) -> str | None:
+    try:
+        value = OmegaConf.select(config, key, throw_on_missing=True)
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_object(value)
+    except OmegaConfBaseException as error:
+        return f"{key} has no value ({first_line(error)}). Give it one."
+    section, _, name = key.partition(".")
+    if section == "trainer":
+        allowed = set(_plain_types(_TRAINER_TYPES[name]))
+        if type(value) not in allowed:
+            kinds = [text for kind, text in _TYPE_NAMES.items() if kind in allowed]
+            return f"{key} is {value!r:.60}. Make it {' or '.join(kinds)}."
+    if key in RULES and value is not None and not RULES[key][1](value):
+        return f"{key} is {value!r}. Make it {RULES[key][0]}."
+    return None
+
+
+def _plain_types(annotation: Any) -> Iterator[type]:
+    """What a file may give for one of `Trainer`'s arguments. It cannot give objects."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        for argument in arguments:
+            yield from _plain_types(argument)
+    elif origin is Literal:
+        yield from map(type, arguments)
+    elif origin in (list, dict) and arguments[-1] is int:
+        yield origin
+    elif annotation in _TYPE_NAMES:
+        yield annotation
