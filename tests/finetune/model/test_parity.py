@@ -1,0 +1,171 @@
+"""Our model against the outputs of Meta's code."""
+
+import pytest
+import torch
+from fairseq2.nn import BatchLayout
+from torch.nn.utils.rnn import pad_sequence
+
+import speech_finetune
+from speech_finetune.checkpoint.store import load_model, open_model
+from speech_finetune.data.audio import load_audio
+from speech_finetune.data.batch import pad_features
+from speech_finetune.data.features import filterbank
+from speech_finetune.evaluation.decoding import decode
+
+from support import (
+    CLIPS,
+    MANIFEST,
+    assert_close,
+    card,
+    changed_card,
+    expected,
+    expected_tensors,
+    reference_rows,
+    write_manifest,
+)
+
+GROUPS = pytest.mark.parametrize("group", [[0], [1], [2], [3], [0, 1, 2, 3]], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(v, keys) for v in ("v1", "v2") for keys in ("published_keys.pt", "fairseq2_keys.pt")],
+    ids="-".join,
+)
+def source(request, tmp_path_factory):
+    version, keys = request.param
+    return open_model(str(changed_card(tmp_path_factory.mktemp("card"), version, checkpoint=keys)))
+
+
+@pytest.fixture(scope="module")
+def model(source):
+    return load_model(source)
+
+
+def padded(sequences, value=0):
+    ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=value)
+    return ids, BatchLayout.of(ids, [len(s) for s in sequences])
+
+
+def features_of(version, group):
+    return pad_features([expected_tensors(version)[f"clip{i}.fbank"] for i in group])
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_filterbank(index):
+    features = filterbank(load_audio(CLIPS[index], 30))
+    assert_close(features, expected_tensors("v1")[f"clip{index}.fbank"], 1e-3)
+
+
+@GROUPS
+def test_activations_and_logits(model, group):
+    version = model.architecture.version
+    clips = [expected(version)["clips"][i] for i in group]
+
+    def check(name, seqs, layout):
+        for seq, length, index in zip(seqs, layout.seq_lens, group, strict=True):
+            assert_close(seq[:length], expected_tensors(version)[f"clip{index}.{name}"])
+
+    encoded, encoded_layout = model.encode_speech(*features_of(version, group))
+    check("encoder_output", encoded, encoded_layout)
+    ids, layout = padded([clip["text_ids"][:-1] for clip in clips])
+    states = model.decode_text(ids, layout, encoded, encoded_layout)
+    check("text_logits", model.final_proj(states), layout)
+
+    t2u = model.t2u_model
+    if version == "v1":
+        units, unit_layout = padded([clip["unit_ids"][:-1] for clip in clips], 1)
+        check("unit_logits", t2u.final_proj(t2u(states, layout, units, unit_layout)), unit_layout)
+        return
+    chars, char_layout = padded([clip["char_ids"] for clip in clips])
+    counts, _ = padded([clip["chars_per_token"] for clip in clips])
+    for kind in "predicted", "given":
+        durations, _ = padded([clip[f"{kind}_durations"] for clip in clips])
+        out = t2u(states, layout, chars, counts, durations if kind == "given" else None)
+        assert torch.equal(out.durations, durations)
+        check("log_durations", out.log_durations, char_layout)
+        check(f"unit_logits_{kind}", t2u.final_proj(out.states), out.layout)
+
+
+def test_conformer_and_text_path(model):
+    tensors = expected_tensors(model.architecture.version)
+
+    def given(name, lengths):
+        seqs = tensors[f"batch.{name}"]
+        return seqs, BatchLayout.of(seqs, tensors[f"batch.{lengths}_lengths"].tolist())
+
+    def check(name, seqs, layout):
+        for place, length in enumerate(layout.seq_lens):
+            assert_close(seqs[place, :length], tensors[f"batch.{name}"][place, :length])
+
+    seqs, layout = model.speech_encoder_frontend(*given("fbank", "fbank"))
+    check("frontend_output", seqs, layout)
+    check("conformer_output", model.speech_encoder.inner(seqs, layout), layout)
+
+    source_ids, source_layout = given("source_text_ids", "source_text")
+    encoded = model.encode_text(source_ids, source_layout)
+    check("text_encoder_output", encoded, source_layout)
+    ids, layout = given("text_input_ids", "text")
+    states = model.decode_text(ids, layout, encoded, source_layout)
+    check("text_logits_from_text", model.final_proj(states), layout)
+
+
+@GROUPS
+def test_greedy_output(source, model, group):
+    version = model.architecture.version
+    clips = [expected(version)["clips"][i] for i in group]
+    prompts = [clip["text_ids"][:2] for clip in clips]
+    decoded = decode(model, *features_of(version, group), prompts, beam_size=1, max_ids=20)
+    for clip, out in zip(clips, decoded, strict=True):
+        ending = [] if out.is_cut_off else [3]
+        assert out.ids + ending == clip["greedy_text_ids"][2:]
+        assert source.vocabulary.text.decode(out.ids) == clip["greedy_text"]
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_losses_of_one_clip(source, index, tmp_path):
+    manifest = write_manifest(tmp_path / "one.jsonl", [reference_rows()[index]])
+    scores = speech_finetune.evaluate(source.name, manifest, loss_only=True)
+    clip = expected(source.architecture.version)["clips"][index]
+    assert scores.text_loss == pytest.approx(clip["text_loss"], abs=1e-4)
+    if source.architecture.version == "v1":
+        total = scores.text_loss + scores.unit_loss
+        assert total == pytest.approx(clip["text_plus_unit_loss"], abs=1e-4)
+    else:
+        assert scores.unit_loss is None
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 4])
+def test_losses_weigh_each_token_equally(source, batch_size):
+    scores = speech_finetune.evaluate(source.name, MANIFEST, batch_size=batch_size, loss_only=True)
+    reference = expected(source.architecture.version)
+    wanted = reference["batch_loss"]["text_loss_from_clips_alone"]
+    assert scores.text_loss == pytest.approx(wanted, abs=1e-4)
+    if source.architecture.version == "v1":
+        tokens = [len(clip["unit_ids"]) - 2 for clip in reference["clips"]]
+        losses = [clip["text_plus_unit_loss"] - clip["text_loss"] for clip in reference["clips"]]
+        wanted = sum(n * loss for n, loss in zip(tokens, losses, strict=True)) / sum(tokens)
+        assert scores.unit_loss == pytest.approx(wanted, abs=1e-4)
+
+
+def test_tokenizers(version):
+    vocabulary, reference = open_model(str(card(version))).vocabulary, expected(version)
+    assert vocabulary.text.language_ids == reference["text_lang_ids"]
+    for case in reference["tokenizer_cases"]:
+        ids = vocabulary.text.encode_target(case["text"], case["lang"])
+        assert ids == case["target_ids"]
+        assert vocabulary.text.encode_source(case["text"], case["lang"]) == case["source_ids"]
+        if version == "v2":
+            spelled = vocabulary.chars.spell(ids, vocabulary.text)
+            assert spelled == (case["char_ids"], case["chars_per_token"])
+    for clip, one in zip(reference["clips"], reference_rows(), strict=True):
+        text, language, units = (one["target"][field] for field in ("text", "lang", "units"))
+        assert vocabulary.text.encode_target(text, language) == clip["text_ids"]
+        if version == "v1":
+            assert vocabulary.units.encode_target(units, language) == clip["unit_ids"]

@@ -1,0 +1,114 @@
+"""Paths and helpers that several test files share."""
+
+import csv
+import json
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import speech_finetune
+from speech_finetune.checkpoint.store import load_model, open_model
+
+REFERENCE = Path(__file__).parent / "reference"
+MANIFEST = REFERENCE / "manifest.json"
+CLIPS = sorted((REFERENCE / "audio").glob("*.wav"))
+COMMAND = [sys.executable, "-m", "speech_finetune"]
+
+
+def card(version):
+    return REFERENCE / version / "card.yaml"
+
+
+def changed_card(folder, version, **changes):
+    """A copy of a reference card that points back at its files."""
+    fields = yaml.safe_load(card(version).read_text()) | changes
+    for name in "checkpoint", "tokenizer", "char_tokenizer":
+        if fields.get(name) and "://" not in str(fields[name]):
+            fields[name] = str(REFERENCE / version / fields[name])
+    path = folder / "card.yaml"
+    path.write_text(yaml.safe_dump(fields))
+    return path
+
+
+def transformers_copy(folder, version):
+    return Path(shutil.copytree(REFERENCE / version / "hf", folder / "hf"))
+
+
+@cache
+def expected(version):
+    return json.loads((REFERENCE / version / "expected.json").read_text())
+
+
+@cache
+def expected_tensors(version):
+    return load_file(REFERENCE / version / "expected.safetensors")
+
+
+def load(model, weights=None):
+    return load_model(open_model(str(model), weights))
+
+
+def assert_close(actual, wanted, bound=1e-4):
+    torch.testing.assert_close(actual, wanted, atol=bound, rtol=0)
+
+
+def assert_same_weights(first, second, bound=0.0):
+    assert_close(first.state_dict(), second.state_dict(), bound)
+
+
+def changed_parts(before, after):
+    """The top-level parts in which any parameter or buffer differs."""
+    old, new = before.state_dict(), after.state_dict()
+    return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
+
+
+def reference_rows():
+    rows = [json.loads(line) for line in MANIFEST.read_text().splitlines()]
+    for one in rows:
+        one["source"]["audio_local_path"] = str(REFERENCE / one["source"]["audio_local_path"])
+    return rows
+
+
+def row(audio=CLIPS[2], text="mon ami", lang="fra", **target):
+    return {
+        "source": {"audio_local_path": str(audio)},
+        "target": {"lang": lang, "text": text, **target},
+    }
+
+
+def write_manifest(path, rows):
+    path.write_text("".join(json.dumps(one, ensure_ascii=False) + "\n" for one in rows), "utf-8")
+    return path
+
+
+def write_noise(path, seconds, level=0.1):
+    samples = np.random.default_rng(0).uniform(-level, level, round(seconds * 16000))
+    soundfile.write(path, samples, 16000)
+    return path
+
+
+def train(out, settings=None, *, model=None, data=MANIFEST, **options):
+    """A short run of the tiny v1 model on the four reference clips."""
+    quick = {
+        "trainer.max_steps": 2,
+        "trainer.accelerator": "cpu",
+        "trainer.log_every_n_steps": 1,
+        "optim.lr": 1e-3,
+        "optim.warmup_steps": 0,
+    }
+    return speech_finetune.train(
+        model or card("v1"), data, data, out, overrides=quick | (settings or {}), **options
+    )
+
+
+def metric(out, column):
+    """One column of a run's metrics.csv, by step."""
+    with (out / "metrics.csv").open() as file:
+        return {int(r["step"]): float(r[column]) for r in csv.DictReader(file) if r[column]}
