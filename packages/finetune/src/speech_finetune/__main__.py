@@ -1,5 +1,5 @@
 import sys
 
-from speech_finetune.cli.main import main
+from speech_finetune.cli.main import console
 
-sys.exit(main())
+sys.exit(console())

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from speech_finetune._startup import quick_imports
 from speech_finetune.errors import FinetuneError
+from speech_finetune.files import user_path
 from speech_finetune.results import Scores, TrainResult
 
 PathLike = str | os.PathLike[str]
@@ -32,15 +34,16 @@ def train(
 
     `overrides`, as `{"optim.lr": 1e-4}` or `["optim.lr=1e-4"]`, win over the YAML file `config`.
     """
-    from speech_finetune.training.run import run
-    from speech_finetune.training.run_folder import RunFolder
+    with quick_imports():
+        from speech_finetune.training.run import run
+        from speech_finetune.training.run_folder import RunFolder
 
     with _explain_out_of_memory("Lower data.batch_size or data.max_batch_frames, or freeze parts."):
         return run(
             _model_name(model),
-            _path(train),
-            _path(eval),
-            RunFolder(_path(out), resume=resume, overwrite=overwrite),
+            user_path(train),
+            user_path(eval),
+            RunFolder(user_path(out), resume=resume, overwrite=overwrite),
             mode=mode,
             weights=_optional_path(weights),
             config_file=_optional_path(config),
@@ -63,13 +66,14 @@ def evaluate(
     _require_positive(batch_size=batch_size, beam_size=beam_size)
     if hypotheses is not None and loss_only:
         raise FinetuneError("--loss-only makes no hypotheses to write. Give one or the other.")
-    from speech_finetune.checkpoint.store import open_model
-    from speech_finetune.evaluation.scoring import score
+    with quick_imports():
+        from speech_finetune.checkpoint.store import open_model
+        from speech_finetune.evaluation.scoring import score
 
     with _explain_out_of_memory("Lower --batch-size, or use --device cpu."):
         return score(
             open_model(_model_name(model), _optional_path(weights)),
-            _path(data),
+            user_path(data),
             batch_size=batch_size,
             beam_size=beam_size,
             loss_only=loss_only,
@@ -90,13 +94,17 @@ def translate(
 ) -> list[str]:
     """Return one line of text in `tgt_lang` for each recording, in their order."""
     _require_positive(batch_size=batch_size, beam_size=beam_size)
-    from speech_finetune.checkpoint.store import open_model
-    from speech_finetune.evaluation.translation import translate_files
+    with quick_imports():
+        from speech_finetune.checkpoint.store import open_model
+        from speech_finetune.evaluation.translation import translate_files
 
     with _explain_out_of_memory("Lower --batch-size, or use --device cpu."):
         return translate_files(
             open_model(_model_name(model), _optional_path(weights)),
-            [_path(file) for file in ([audio] if isinstance(audio, str | os.PathLike) else audio)],
+            [
+                user_path(file)
+                for file in ([audio] if isinstance(audio, str | os.PathLike) else audio)
+            ],
             tgt_lang,
             batch_size=batch_size,
             beam_size=beam_size,
@@ -106,16 +114,11 @@ def translate(
 
 def _model_name(model: PathLike) -> str:
     """A path object is never a built-in name or a hub id."""
-    return model if isinstance(model, str) else str(_path(model).absolute())
-
-
-def _path(path: PathLike) -> Path:
-    # The shell leaves ~ alone in --flag=~/file.
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's version raises for '~name')
+    return model if isinstance(model, str) else str(user_path(model).absolute())
 
 
 def _optional_path(path: PathLike | None) -> Path | None:
-    return None if path is None else _path(path)
+    return None if path is None else user_path(path)
 
 
 def _require_positive(**counts: int) -> None:

@@ -23,6 +23,11 @@ _ENCODING_BY_MARK = {
 }
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand ~, which the shell leaves alone in --flag=~/file, and files leave alone always."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's version raises for '~name')
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from tqdm import tqdm
 
 from speech_finetune.errors import FinetuneError, first_line
-from speech_finetune.files import atomic_path
+from speech_finetune.files import atomic_path, user_path
 
 _HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
 
@@ -29,7 +29,7 @@ def locate(address: str, folder: Path) -> Path:
             return _download(address)
     if address.startswith("file://"):
         address = unquote(address.removeprefix("file://"))
-    return folder / Path(address).expanduser()
+    return folder / user_path(address)
 
 
 def hub_file(repository: str, name: str) -> Path | None:

@@ -13,7 +13,7 @@ from speech_finetune.checkpoint.huggingface import open_transformers
 from speech_finetune.checkpoint.meta import read_meta_weights
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.errors import FinetuneError, suggestion
-from speech_finetune.files import read_json
+from speech_finetune.files import read_json, user_path
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.unity import T2U_PART, TEXT_ENCODER_PART, UnitY
 
@@ -70,7 +70,7 @@ def _open(name: str) -> ModelSource:
         )
     if name in released.MODELS:
         return open_card(name)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return _open_directory(path)
     if path.is_file() and path.suffix.lower() in _WEIGHT_SUFFIXES:

@@ -1,5 +1,6 @@
 """Dispatch, logging and exit codes."""
 
+import gc
 import logging
 import os
 import signal
@@ -12,6 +13,14 @@ from tqdm import tqdm
 from speech_finetune.cli.arguments import parse_arguments
 from speech_finetune.cli.commands import COMMANDS, is_first_rank
 from speech_finetune.errors import FinetuneError
+
+
+def console() -> int:
+    """`main`, for a process that ends with it."""
+    try:
+        return main()
+    finally:
+        gc.freeze()  # Or Python spends seconds collecting torch's objects on its way out.
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from speech_finetune.data.example import Row
 from speech_finetune.data.records import read_records
 from speech_finetune.errors import FinetuneError, nearest, raise_all
+from speech_finetune.files import user_path
 
 
 class _RowError(Exception):
@@ -69,7 +70,7 @@ def _find_audio(written: str, manifest: Path) -> Path:
     spellings = dict.fromkeys(
         [
             written,
-            os.path.expanduser(portable),  # noqa: PTH111 (Path's version raises for '~name')
+            str(user_path(portable)),
             unicodedata.normalize("NFC", portable),
             unicodedata.normalize("NFD", portable),
         ]

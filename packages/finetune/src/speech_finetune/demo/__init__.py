@@ -1,0 +1,1 @@
+"""A whole run on a corpus that ships with the package."""
