@@ -23,7 +23,7 @@ def locate(address: str, folder: Path) -> Path:
     if hub := _HUB_URL.match(address):
         repository, revision, name = map(unquote, hub.groups())
         with _explained(address):
-            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+            return _from_hub(repository, name, revision)
     if address.startswith(("https://", "http://")):
         with _explained(address):
             return _download(address)
@@ -36,14 +36,19 @@ def hub_file(repository: str, name: str) -> Path | None:
     """Return a file of a hub repository, or None if it has no such file."""
     with _explained(f"{name} of {repository}"):
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, name))
-        except LocalEntryNotFoundError:
-            # Offline, the cache still knows which files were found not to exist.
-            if huggingface_hub.try_to_load_from_cache(repository, name) is None:
-                raise
+            return _from_hub(repository, name, "main")
+        except LocalEntryNotFoundError:  # Despite its ancestry, this means no connection.
+            raise
         except EntryNotFoundError:
-            pass
-    return None
+            return None
+
+
+def _from_hub(repository: str, name: str, revision: str) -> Path:
+    # The cache comes first. Offline, asking the hub would cost half a minute of retries a file.
+    cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+    if cached is huggingface_hub._CACHED_NO_EXIST:
+        raise EntryNotFoundError(f"{repository} has no {name}")
+    return Path(cached or huggingface_hub.hf_hub_download(repository, name, revision=revision))
 
 
 def _download(url: str) -> Path:

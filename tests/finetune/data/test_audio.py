@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from speech_finetune.data.audio import UnusableAudioError, load_audio
+from speech_finetune.data.features import SpecAugment, filterbank, frame_count
+
+
+def tone(hertz, rate):
+    return 0.3 * np.sin(2 * np.pi * hertz * np.arange(rate) / rate)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 2), (44100, 2), (48000, 1)])
+def test_any_format_rate_and_channel_count(suffix, rate, channels, tmp_path):
+    path = tmp_path / f"né à.{suffix}"
+    soundfile.write(path, np.stack([tone(440, rate)] * channels, axis=1), rate)
+    samples = load_audio(path, 30)
+    assert samples.shape == (16000,)
+    error = np.std(samples - tone(440, 16000)) / np.std(tone(440, 16000))
+    assert error < (0.1 if suffix in ("mp3", "ogg") else 0.01)
+
+
+def test_every_channel_is_heard(tmp_path):
+    channels = np.zeros((16000, 6))
+    channels[:, 4] = tone(440, 16000)
+    soundfile.write(tmp_path / "a.wav", channels, 16000)
+    np.testing.assert_allclose(load_audio(tmp_path / "a.wav", 30), channels[:, 4] / 6, atol=1e-4)
+
+
+def test_what_16_khz_cannot_hold_is_removed_rather_than_folded(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(440, 48000) + tone(12000, 48000), 48000)
+    samples = load_audio(tmp_path / "a.wav", 30)
+    np.testing.assert_allclose(samples[800:-800], tone(440, 16000)[800:-800], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("samples", "kind"),
+    [
+        (np.zeros(16000), "silent"),
+        (np.full(16000, 0.2), "silent"),
+        (np.stack([tone(440, 16000), -tone(440, 16000)], axis=1), "silent"),
+        (np.zeros(0), "too short"),
+        (tone(440, 16000)[:300], "too short"),
+        (np.tile(tone(440, 16000), 3), "too long"),
+        (np.append(tone(440, 16000), np.nan), "unreadable"),
+    ],
+    ids=range(7),
+)
+def test_unusable_audio(samples, kind, tmp_path):
+    soundfile.write(tmp_path / "a.wav", samples, 16000, "FLOAT")
+    with pytest.raises(UnusableAudioError) as raised:
+        load_audio(tmp_path / "a.wav", 2)
+    assert raised.value.kind == kind
+
+
+@given(length=st.integers(880, 4000), is_periodic=st.booleans())
+def test_frames_are_counted_right_and_are_finite(length, is_periodic):
+    # At 100 Hz every frame is the same, so no bin has any deviation.
+    period = tone(100, 16000)[:160]
+    samples = np.resize(period, length) if is_periodic else np.random.default_rng(0).random(length)
+    features = filterbank(samples.astype("float32"))
+    assert features.shape == (frame_count(samples), 80)
+    assert features.isfinite().all()
+
+
+@given(frames=st.integers(4, 600), seed=st.integers(0, 1000))
+def test_spec_augment_masks_whole_bands_within_its_limits(frames, seed):
+    features = torch.ones(frames, 80)
+    masked = SpecAugment().apply(features, np.random.default_rng(seed)) == 0
+    times, bins = masked.all(dim=1), masked.all(dim=0)
+    assert torch.equal(masked, times[:, None] | bins)
+    assert times.sum() <= 2 * min(70, 0.2 * frames)
+    assert bins.sum() <= 2 * 15
+    assert features.all(), "the cached features must stay whole"
+
+
+def test_spec_augment_masks_both_axes_unless_it_is_off():
+    features = torch.ones(300, 80)
+    masked = SpecAugment().apply(features, np.random.default_rng(0)) == 0
+    assert masked.all(dim=0).any()
+    assert masked.all(dim=1).any()
+    assert SpecAugment(enabled=False).apply(features, np.random.default_rng(0)).all()

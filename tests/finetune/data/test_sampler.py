@@ -1,0 +1,67 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from speech_finetune.data.example import Example
+from speech_finetune.data.sampler import BatchLimits, TrainingSampler, evaluation_draws
+
+
+def example(frames):
+    return Example(None, frames, [0] * (4 + frames % 5), None)
+
+
+EXAMPLES = st.lists(st.integers(4, 900).map(example), min_size=1, max_size=60)
+LIMITS = st.builds(BatchLimits, st.integers(1, 8), st.integers(1, 3000))
+SPLIT = st.integers(1, 3)
+
+
+def assert_each_comes_once_within_limits(ranks, examples, limits):
+    assert len({len(draws) for draws in ranks}) == 1
+    batches = [draw.indices for draws in ranks for draw in draws if not draw.is_filler]
+    assert sorted(index for batch in batches for index in batch) == list(range(len(examples)))
+    for batch in batches:
+        assert 1 <= len(batch) <= limits.size
+        padded = len(batch) * max(examples[index].frames for index in batch)
+        assert len(batch) == 1 or padded <= limits.frames
+
+
+@given(EXAMPLES, LIMITS, SPLIT)
+def test_evaluation(examples, limits, world_size):
+    ranks = [evaluation_draws(examples, limits, rank, world_size) for rank in range(world_size)]
+    assert_each_comes_once_within_limits(ranks, examples, limits)
+
+
+@given(EXAMPLES, LIMITS, SPLIT, SPLIT)
+def test_an_epoch(examples, limits, accumulation, world_size):
+    split = {"accumulation": accumulation, "world_size": world_size}
+    samplers = [
+        TrainingSampler(examples, limits, seed=0, rank=rank, **split) for rank in range(world_size)
+    ]
+    ranks = [list(sampler) for sampler in samplers]
+    assert_each_comes_once_within_limits(ranks, examples, limits)
+    assert len(ranks[0]) == len(samplers[0])
+    for start in range(0, len(ranks[0]), accumulation):
+        update = [draw for draws in ranks for draw in draws[start : start + accumulation]]
+        used = [examples[i] for draw in update if not draw.is_filler for i in draw.indices]
+        tokens = sum(len(one.text_ids) - 2 for one in used)
+        assert tokens > 0
+        assert {draw.update_tokens for draw in update} == {(tokens, 0)}
+
+
+@given(EXAMPLES, LIMITS, st.integers(0, 60))
+def test_starting_anywhere_continues_the_same_order(examples, limits, start):
+    def draws_from(update):
+        return list(TrainingSampler(examples, limits, seed=1, next_update=lambda: update))
+
+    length = len(draws_from(0))
+    start %= length
+    assert draws_from(start) == (draws_from(0) + draws_from(length))[start : start + length]
+
+
+def test_the_seed_and_the_epoch_change_who_shares_a_batch():
+    examples = [example(frames) for frames in range(100, 200)]
+
+    def batches(seed, update):
+        sampler = TrainingSampler(examples, BatchLimits(5), seed=seed, next_update=lambda: update)
+        return frozenset(frozenset(draw.indices) for draw in sampler)
+
+    assert len({batches(0, 0), batches(1, 0), batches(0, 20)}) == 3
