@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import soundfile
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from speech_finetune.data.audio import UnusableAudioError, load_audio
-from speech_finetune.data.features import SpecAugment, filterbank, frame_count
+from speech_finetune.data.features import filterbank, frame_count
 
 
 def tone(hertz, rate):
@@ -65,22 +64,3 @@ def test_frames_are_counted_right_and_are_finite(length, is_periodic):
     features = filterbank(samples.astype("float32"))
     assert features.shape == (frame_count(samples), 80)
     assert features.isfinite().all()
-
-
-@given(frames=st.integers(4, 600), seed=st.integers(0, 1000))
-def test_spec_augment_masks_whole_bands_within_its_limits(frames, seed):
-    features = torch.ones(frames, 80)
-    masked = SpecAugment().apply(features, np.random.default_rng(seed)) == 0
-    times, bins = masked.all(dim=1), masked.all(dim=0)
-    assert torch.equal(masked, times[:, None] | bins)
-    assert times.sum() <= 2 * min(70, 0.2 * frames)
-    assert bins.sum() <= 2 * 15
-    assert features.all(), "the cached features must stay whole"
-
-
-def test_spec_augment_masks_both_axes_unless_it_is_off():
-    features = torch.ones(300, 80)
-    masked = SpecAugment().apply(features, np.random.default_rng(0)) == 0
-    assert masked.all(dim=0).any()
-    assert masked.all(dim=1).any()
-    assert SpecAugment(enabled=False).apply(features, np.random.default_rng(0)).all()

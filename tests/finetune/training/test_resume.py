@@ -57,6 +57,14 @@ def test_more_epochs_continue_exactly(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
+def test_loader_workers_start_from_the_checkpoint_under_a_linear_schedule(tmp_path):
+    settings = SETTINGS | {"optim.schedule": "linear", "trainer.max_steps": 7}
+    train(tmp_path / "whole", settings)
+    assert train(tmp_path / "parts", settings | {"trainer.max_time": {"seconds": 0}}).steps < 7
+    train(tmp_path / "parts", settings | {"data.num_workers": 1}, resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
 def test_resuming_a_finished_run_changes_nothing(finished_run, tmp_path):
     out = shutil.copytree(finished_run, tmp_path / "moved")
     assert train(out, {"trainer.max_steps": 4}, resume=True).steps == 4

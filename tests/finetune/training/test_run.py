@@ -176,6 +176,24 @@ def test_when_evaluation_happens(settings, evaluated, tmp_path):
     assert bool(changed_parts(load(card("v1")), load(tmp_path))) == (result.steps > 0)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "shares"),
+    [
+        ("inverse_sqrt", 0, [1, 1, 1, 1, 1]),
+        ("inverse_sqrt", 2, [0, 1 / 2, 1, (2 / 3) ** 0.5, (2 / 4) ** 0.5]),
+        ("linear", 0, [1, 4 / 5, 3 / 5, 2 / 5, 1 / 5]),
+        ("linear", 2, [1 / 2, 1, 1, 2 / 3, 1 / 3]),
+        ("linear", 10, [0.1, 0.2, 0.3, 0.4, 0.5]),
+    ],
+)
+def test_schedules(schedule, warmup, shares, tmp_path):
+    train(
+        tmp_path, {"optim.schedule": schedule, "optim.warmup_steps": warmup, "trainer.max_steps": 5}
+    )
+    rates = metric(tmp_path, "learning_rate").values()
+    assert [rate / 1e-3 for rate in rates] == pytest.approx(shares, abs=1e-5)
+
+
 def test_skipped_rows_are_listed(tmp_path):
     rows = [*reference_rows(), row(write_noise(tmp_path / "silent.wav", 1, level=0))]
     train(tmp_path / "run", data=write_manifest(tmp_path / "m.jsonl", rows))
@@ -210,6 +228,8 @@ def test_a_run_is_replaced_only_on_request_and_only_by_one_that_starts(finished_
         train(out)
     with pytest.raises(FinetuneError, match=r"absent\.pt"):
         train(out, model=changed_card(tmp_path, "v1", checkpoint="absent.pt"), overwrite=True)
+    with pytest.raises(FinetuneError, match="which this run starts from"):
+        train(out, model=out, overwrite=True)
     assert_same_weights(load(out), load(finished_run))
     train(out, overwrite=True)
     assert list(metric(out, "train_loss")) == [1, 2]

@@ -17,7 +17,7 @@ _NUM_UNITS = 10000  # As many as Meta's unit extractor gives.
 
 def create_source(name: str, texts: list[str], languages: Iterable[str]) -> ModelSource:
     ordered = sorted(set(languages))
-    model = train_sentencepiece(texts, _MAX_MERGES, model_type="unigram")
+    model = train_sentencepiece(texts, _MAX_MERGES, model_type="bpe")
     text = TextTokenizer.with_languages(model, ordered)
     units = UnitTokenizer.with_languages(_NUM_UNITS, ordered)
     # The tables get the spare rows that Meta's have.

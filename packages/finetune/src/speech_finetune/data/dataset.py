@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from speech_finetune.data.audio import UnusableAudioError, load_audio
+from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.data.batch import Batch, collate
 from speech_finetune.data.example import Example
-from speech_finetune.data.features import FRAMES_PER_SECOND, SpecAugment, filterbank
+from speech_finetune.data.features import FRAMES_PER_SECOND, filterbank
 from speech_finetune.data.sampler import Draw
 from speech_finetune.errors import FinetuneError
 

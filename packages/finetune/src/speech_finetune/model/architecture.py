@@ -118,15 +118,14 @@ V2_LARGE = Architecture(version="v2", text_max_seq_len=4096, unit_max_seq_len=40
 
 # Small enough to train on a CPU. The table sizes follow from the training data.
 NANO = Architecture(
-    model_dim=96,
+    model_dim=64,
     speech_layers=3,
     speech_heads=4,
-    speech_ffn_dim=256,
-    speech_conv_kernel_size=15,
-    speech_dropout=0.1,
+    speech_ffn_dim=192,
+    speech_conv_kernel_size=7,
     adaptor_projection_dim=256,
-    text_encoder_layers=2,
-    text_decoder_layers=2,
+    text_encoder_layers=1,
+    text_decoder_layers=1,
     text_encoder_heads=4,
     text_decoder_heads=4,
     text_encoder_ffn_dim=256,
@@ -137,7 +136,7 @@ NANO = Architecture(
     t2u_decoder_heads=4,
     t2u_encoder_ffn_dim=256,
     t2u_decoder_ffn_dim=256,
-    t2u_conv_dim=96,
+    t2u_conv_dim=64,
     duration_hidden_dim=64,
-)
+).with_dropout(0.0)
 NANO_V2 = replace(NANO, version="v2")

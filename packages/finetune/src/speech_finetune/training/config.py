@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from speech_finetune.data.features import SpecAugment
+from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.evaluation.losses import LABEL_SMOOTHING
 from speech_finetune.model.architecture import FBANK_BINS
 from speech_finetune.modes import Mode
@@ -28,6 +28,7 @@ class DataConfig:
 class OptimConfig:
     lr: float = 1e-5
     warmup_steps: int = 100
+    schedule: str = "inverse_sqrt"
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -50,14 +51,22 @@ class RunConfig:
 
 
 EPOCHS = 10
-EPOCHS_FROM_SCRATCH = 30
+EPOCHS_FROM_SCRATCH = 25
 
 
 def default_config(*, from_scratch: bool) -> RunConfig:
     """Random weights need larger and more steps than a trained model would survive."""
     if not from_scratch:
         return RunConfig()
-    return RunConfig(patience=10, data=DataConfig(batch_size=32), optim=OptimConfig(lr=2e-3))
+    return RunConfig(
+        patience=0,  # Under a linear schedule, the gains come last.
+        data=DataConfig(batch_size=32),
+        # A small model gains more from shifts in time than from wide masks.
+        spec_augment=SpecAugment(
+            frequency_masks=1, frequency_width=8, time_masks=1, time_warp=40, time_trim=10
+        ),
+        optim=OptimConfig(lr=2e-3, schedule="linear", weight_decay=0.5),
+    )
 
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -79,9 +88,12 @@ RULES: dict[str, Rule] = {
     "spec_augment.frequency_width": (f"0 to {FBANK_BINS}", lambda value: 0 <= value <= FBANK_BINS),
     "spec_augment.time_masks": _NOT_NEGATIVE,
     "spec_augment.time_width": _NOT_NEGATIVE,
+    "spec_augment.time_warp": _NOT_NEGATIVE,
+    "spec_augment.time_trim": _NOT_NEGATIVE,
     "spec_augment.time_share": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "optim.lr": _NOT_NEGATIVE,
     "optim.warmup_steps": _NOT_NEGATIVE,
+    "optim.schedule": ("inverse_sqrt or linear", lambda value: value in ("inverse_sqrt", "linear")),
     "optim.betas": (
         "two numbers, each at least 0 and below 1",
         lambda value: len(value) == 2 and all(0 <= beta < 1 for beta in value),

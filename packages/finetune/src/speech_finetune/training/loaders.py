@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.data.batch import Batch
 from speech_finetune.data.corpus import Corpus
 from speech_finetune.data.dataset import BatchDataset
-from speech_finetune.data.features import SpecAugment
 from speech_finetune.data.sampler import BatchLimits, Draw, TrainingSampler, evaluation_draws
 from speech_finetune.training.config import RunConfig
 

@@ -1,10 +1,9 @@
-"""The loss, the optimizer and the schedule."""
+"""The loss and the optimizer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from fairseq2.optim.lr_schedulers import MyleLR
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.types import LRSchedulerTypeUnion, OptimizerLRScheduler
@@ -17,8 +16,7 @@ from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import OptimConfig
 from speech_finetune.training.freezing import trained_path
-
-_START_LR = 1e-9
+from speech_finetune.training.schedule import build_schedule
 
 
 class FinetuneModule(LightningModule):
@@ -82,10 +80,8 @@ class FinetuneModule(LightningModule):
             # A fused step unscales the gradients itself, which is too late for clipping.
             fused=not self._has_scaler,
         )
-        if not self.optim.warmup_steps:
-            return optimizer
-        schedule = MyleLR(
-            optimizer, self.optim.warmup_steps, start_lr=min(_START_LR, self.optim.lr)
+        schedule = build_schedule(
+            optimizer, self.optim, lambda: self.trainer.estimated_stepping_batches
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

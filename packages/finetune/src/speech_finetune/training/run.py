@@ -59,6 +59,7 @@ def run(
         if trainer.is_global_zero:
             folder.check()
         plan = make_plan(config, model, weights, training, evaluation)
+        folder.require_spared(Path(plan.source.name))
         if folder.is_continued:
             folder.require_same_run(plan.fixed(trainer.world_size))
         return _train(trainer, plan, folder)

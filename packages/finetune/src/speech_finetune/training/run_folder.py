@@ -44,6 +44,14 @@ class RunFolder:
                 "continue it or --overwrite to replace it."
             )
 
+    def require_spared(self, model: Path) -> None:
+        """A run that removed the model it starts from would lose it by failing early."""
+        if self._overwrite and model.resolve() == self.model.resolve():
+            raise FinetuneError(
+                f"--overwrite would remove {self.model}, which this run starts from. "
+                "Choose another --out."
+            )
+
     @property
     def is_continued(self) -> bool:
         return self._resume and (self.model.exists() or self.checkpoint.exists())
