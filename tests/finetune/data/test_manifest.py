@@ -52,6 +52,11 @@ def test_audio_is_sought_beside_the_manifest_and_then_in_the_working_folder(tmp_
     assert found == [tmp_path / "data" / "both.wav", tmp_path / "here.wav"]
 
 
+def test_units_as_a_table_library_writes_them(tmp_path):
+    [found] = read(write_manifest(tmp_path / "m.jsonl", [row(units=[12, 7.0, "3"])]))
+    assert list(found.units) == [12, 7, 3]
+
+
 def test_paths_from_windows_and_macos(tmp_path):
     (tmp_path / "clips").mkdir()
     shutil.copy(CLIPS[0], tmp_path / "clips" / "é.wav")
@@ -70,6 +75,7 @@ def test_every_bad_line_is_reported_with_its_remedy(tmp_path):
         (json.dumps(row(text=7)), "Put it in quotes"),
         (json.dumps(row(lang=" ")), "Give the language's code"),
         (json.dumps(row(units="1 2")), "Write it as"),
+        (json.dumps(row(units=[1.5])), "Write it as"),
         (json.dumps(row(text="\ud800")), "Retype it"),
         (json.dumps(row()).replace('"lang"', '"text": "", "lang"'), "'text' appears twice"),
     ]

@@ -31,6 +31,11 @@ def test_python_may_nest_or_dot_its_overrides():
     )
 
 
+def test_a_quoted_number_is_a_number():
+    config = read({"seed": "7", "trainer.max_steps": "20", "trainer.gradient_clip_val": "0.5"})
+    assert (config.seed, config.trainer) == (7, {"max_steps": 20, "gradient_clip_val": 0.5})
+
+
 def test_a_runs_own_config_reads_back(finished_run):
     file = finished_run / "config.yaml"
     assert as_plain_values(read(file=file)) == yaml.safe_load(file.read_text())
@@ -83,6 +88,12 @@ def test_a_files_mistakes_come_together_with_their_lines(tmp_path):
 def test_bad_yaml_is_refused_by_line(text, tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(FinetuneError, match=r"run\.yaml, line 2: not valid YAML"):
+        read(file=tmp_path / "run.yaml")
+
+
+def test_an_invisible_cause_is_named(tmp_path):
+    (tmp_path / "run.yaml").write_text("seed:\xa01\npatience: 2\n", "utf-8")
+    with pytest.raises(FinetuneError, match="no-break spaces"):
         read(file=tmp_path / "run.yaml")
 
 

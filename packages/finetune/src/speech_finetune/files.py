@@ -93,7 +93,9 @@ def parse_yaml(text: str, origin: object) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark and isinstance(origin, Path) else origin
         problem = getattr(error, "problem", None) or first_line(error)
-        raise FinetuneError(f"{where}: not valid YAML ({problem}). Correct it.") from error
+        is_invisible = "\t" in text or "\xa0" in text
+        remedy = "Replace tabs and no-break spaces with spaces" if is_invisible else "Correct it"
+        raise FinetuneError(f"{where}: not valid YAML ({problem}). {remedy}.") from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Meta's manifests."""
 
 import os
+import re
 import unicodedata
 from array import array
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from speech_finetune.data.example import Row
 from speech_finetune.data.records import read_records
 from speech_finetune.errors import FinetuneError, nearest, raise_all
 from speech_finetune.files import user_path
+
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
 
 
 class _RowError(Exception):
@@ -59,8 +62,9 @@ def _string(record: dict[str, Any], side: str, field: str) -> str:
 def _units(value: object) -> Sequence[int] | None:
     if value is None or value == []:
         return None
-    if isinstance(value, list) and all(type(unit) is int and abs(unit) < 2**31 for unit in value):
-        return array("i", value)
+    # A table library may have written 12 as 12.0 or "12".
+    if isinstance(value, list) and all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
+        return array("i", (int(float(unit)) for unit in value))
     raise _RowError("target.units is not a list of whole numbers. Write it as [12, 7, ...].")
 
 

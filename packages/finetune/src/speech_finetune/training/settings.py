@@ -1,6 +1,7 @@
 """Reading settings, so that each error can say where the setting was written."""
 
 import inspect
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ _NAMES_IN_M4T_FINETUNE = {
     "log_steps": "trainer.log_every_n_steps",
     "device": "trainer.accelerator",
 }
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -123,6 +125,9 @@ def _apply(config: DictConfig, setting: _Setting) -> str | None:
         value = value.upper()
     if key == "model.freeze" and isinstance(value, str):
         value = [name.strip() for name in value.split(",")]
+    # OmegaConf reads a quoted number for our own settings, but trainer.* has no types for it.
+    if key.startswith("trainer.") and isinstance(value, str) and _NUMBER.fullmatch(value):
+        value = float(value) if "." in value else int(value)
     try:
         OmegaConf.update(config, key, value, merge=False)
     except (OmegaConfBaseException, RecursionError) as error:
