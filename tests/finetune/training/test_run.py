@@ -221,6 +221,20 @@ def test_mistakes_are_found_before_the_weights_are_read(settings, rows, out, mes
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trainer.limit_train_batches": 0.1},
+        {"trainer.limit_val_batches": 0.1},
+        {"trainer.val_check_interval": 50, "trainer.check_val_every_n_epoch": 1},
+    ],
+    ids=str,
+)
+def test_settings_that_do_not_suit_the_data_are_explained(settings, tmp_path):
+    with pytest.raises(FinetuneError, match=next(iter(settings)).removeprefix("trainer.")):
+        train(tmp_path, settings)
+
+
 def test_a_run_is_replaced_only_on_request_and_only_by_one_that_starts(finished_run, tmp_path):
     out = shutil.copytree(finished_run, tmp_path / "run")
     (out / "notes.txt").write_text("mine")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 
@@ -32,6 +33,7 @@ from speech_finetune.training.settings import as_plain_values, read_settings
 from speech_finetune.training.trainer import (
     build_trainer,
     is_on,
+    refusal,
     schedule_evaluation,
     with_defaults,
 )
@@ -179,6 +181,11 @@ def _tidy_lightning() -> Iterator[None]:
         _, was_wrapped, message = str(error).rpartition(f".{FinetuneError.__name__}: ")
         if was_wrapped:
             raise FinetuneError(message.strip()) from error
+        raise
+    except (MisconfigurationException, ValueError) as error:
+        # Lightning checks some settings only once it has counted the batches.
+        if isinstance(error, MisconfigurationException) or "val_check_interval" in str(error):
+            raise refusal(error) from error
         raise
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -78,10 +78,14 @@ def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
             arguments["strategy"] = "ddp_find_unused_parameters_true"
             trainer = Trainer(**arguments | {"plugins": [AtomicCheckpointIO()]})  # type: ignore[arg-type]
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
-        raise FinetuneError(
-            f"Lightning refuses the trainer.* settings: {first_line(error)}. Correct them."
-        ) from error
+        raise refusal(error) from error
     return trainer
+
+
+def refusal(error: Exception) -> FinetuneError:
+    return FinetuneError(
+        f"Lightning refuses the trainer.* settings: {first_line(error)}. Correct them."
+    )
 
 
 def schedule_evaluation(trainer: Trainer, config: RunConfig, updates_per_epoch: int) -> None:
