@@ -10,10 +10,10 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import requests
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from tqdm import tqdm
 
 from speech_finetune.errors import FinetuneError, first_line
 from speech_finetune.files import atomic_path, user_path
+from speech_finetune.progress import progress_bar
 
 _HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
 
@@ -61,7 +61,7 @@ def _download(url: str) -> Path:
         response = requests.get(url, stream=True, timeout=60)
         response.raise_for_status()
         size = int(response.headers.get("Content-Length", 0)) or None
-        with response, tqdm(desc=path.name, total=size, unit="B", unit_scale=True) as progress:
+        with response, progress_bar(path.name, size, "B", brief=False, unit_scale=True) as progress:
             for chunk in response.iter_content(1 << 20):
                 progress.update(file.write(chunk))
     return path

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from speech_finetune.api import BATCH_SIZE, BEAM_SIZE
+from speech_finetune.files import user_path
 from speech_finetune.modes import Mode
 
 _MODEL_HELP = (
@@ -106,4 +107,6 @@ def _translate_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", help="default: demo-run, or demo-run-2, and so on")
+    parser.add_argument(
+        "--out", type=user_path, metavar="DIR", help="default: demo-run, or demo-run-2, and so on"
+    )

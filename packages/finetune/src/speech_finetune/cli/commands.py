@@ -9,7 +9,6 @@ from dataclasses import asdict
 
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
-from speech_finetune.files import user_path
 from speech_finetune.results import Scores, TrainResult
 
 _SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++"}
@@ -108,16 +107,17 @@ def _translate(arguments: Namespace) -> None:
 
 def _demo(arguments: Namespace) -> None:
     with quick_imports():
+        from speech_finetune.demo.corpus import LANGUAGE
         from speech_finetune.demo.run import run_demo
 
-    demo = run_demo(None if arguments.out is None else user_path(arguments.out))
+    demo = run_demo(arguments.out)
     print("\nOn phrases that the model never heard in training:")
     print(f"{'':<10}{'before':>10}{'after':>10}\n{_table(demo.before, demo.after)}\n")
     for clip, text in demo.translations.items():
         mark = "" if text == clip.spanish else f"  (should be: {clip.spanish})"
         print(f"{clip.audio.name}: {clip.english} -> {text}{mark}")
     audio = shlex.quote(str(next(iter(demo.translations)).audio))
-    print("\n" + _next_steps(demo.result, str(demo.held_out), f"spa {audio}"))
+    print("\n" + _next_steps(demo.result, str(demo.held_out), f"{LANGUAGE} {audio}"))
 
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {

@@ -42,14 +42,13 @@ def load_audio(path: Path, max_seconds: float) -> Samples:
     if not np.isfinite(channels).all():
         raise UnusableAudioError("unreadable", "has samples that are not numbers. Export it again.")
 
-    samples: Samples = channels.mean(axis=1)
-    if rate != SAMPLE_RATE:
-        samples = soxr.resample(samples, rate, SAMPLE_RATE)
+    mono = channels.mean(axis=1)
+    samples: Samples = mono if rate == SAMPLE_RATE else soxr.resample(mono, rate, SAMPLE_RATE)
     if len(samples) < MIN_SECONDS * SAMPLE_RATE:
         raise UnusableAudioError(
             "too short", f"is shorter than {MIN_SECONDS * 1000:.0f} ms. Replace or remove it."
         )
-    if np.ptp(channels.mean(axis=1)) < _SILENCE:
+    if np.ptp(mono) < _SILENCE:
         if np.ptp(channels[:, 0]) >= _SILENCE:
             raise UnusableAudioError("silent", "has channels that cancel out. Keep only one.")
         raise UnusableAudioError("silent", "is silent. Replace or remove it.")

@@ -62,9 +62,13 @@ def _string(record: dict[str, Any], side: str, field: str) -> str:
 def _units(value: object) -> Sequence[int] | None:
     if value is None or value == []:
         return None
-    # A table library may have written 12 as 12.0 or "12".
-    if isinstance(value, list) and all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
-        return array("i", (int(float(unit)) for unit in value))
+    if isinstance(value, list):
+        # A corpus has millions of units, so plain numbers are spared the slower reading below.
+        if all(type(unit) is int and abs(unit) < 10**9 for unit in value):
+            return array("i", value)
+        # A table library may have written 12 as 12.0 or "12".
+        if all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
+            return array("i", (int(float(unit)) for unit in value))
     raise _RowError("target.units is not a list of whole numbers. Write it as [12, 7, ...].")
 
 
