@@ -1,10 +1,6 @@
 import pytest
-from hypothesis import settings
 
 from support import train
-
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(params=["v1", "v2"])

@@ -1,0 +1,44 @@
+"""The weights of a half-precision model, in full precision."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from speech_precision import flash, originals
+from speech_precision.master_weights import MASTER
+from speech_precision.names import HALF_DTYPES
+from speech_precision.tensors import is_sharded
+
+
+def float32_state_dict(
+    module: nn.Module, optimizers: Optimizer | Iterable[Optimizer]
+) -> dict[str, Any]:
+    """Return `module.state_dict()` on the CPU, with each half-precision tensor in float32.
+
+    A trained weight comes from its optimizer, small updates included. One that a plugin has cast
+    and nothing has changed comes back as it was before. Sharded tensors stay sharded.
+    """
+    optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    state: dict[str, Any] = module.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    exported = {}
+    for tensor in set(tensors.values()):
+        full = _full(tensor, optimizers) if tensor.dtype in HALF_DTYPES else tensor.detach()
+        exported[tensor] = full if is_sharded(full) else full.cpu()
+    state.update({name: exported[tensor] for name, tensor in tensors.items()})
+    return state
+
+
+def _full(tensor: Tensor, optimizers: list[Optimizer]) -> Tensor:
+    for optimizer in optimizers:
+        if flash.is_flash(optimizer):
+            if (corrected := flash.corrected(optimizer, tensor)) is not None:
+                return corrected
+        elif (master := optimizer.state.get(tensor, {}).get(MASTER)) is not None:
+            # Where they agree, a checkpoint then stores the weight and its master as one.
+            full = originals.in_float32(tensor, master)
+            is_same = not is_sharded(full) and full.device == master.device and full.equal(master)
+            return master if is_same else full
+    return originals.in_float32(tensor)

@@ -1,0 +1,140 @@
+"""Float32 master weights for any torch optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from speech_precision import originals
+from speech_precision.errors import FORMAT_VERSION, PrecisionError, require_known_format
+from speech_precision.names import HALF_DTYPES
+from speech_precision.tensors import has_values
+
+MASTER = "master_weight"
+
+
+def half_parameters(optimizer: Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    return [p for group in groups for p in group["params"] if p.dtype in HALF_DTYPES]
+
+
+class MasterWeights(Optimizer):
+    """Runs `optimizer` on a float32 copy of each half-precision parameter.
+
+    The copies stand in only during a step. At all other times the groups and the state are keyed
+    by the model's own parameters, as schedulers, clipping and sharded checkpoints expect.
+    """
+
+    _step_supports_amp_scaling = False  # Or a scaler would pass on to us what a fused step needs.
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, LBFGS):
+            raise PrecisionError("LBFGS cannot use master weights. Train it in float32.")
+        parameters = half_parameters(optimizer)
+        addresses = [p.data_ptr() for p in parameters if has_values(p) and p.numel()]
+        if len(set(addresses)) < len(addresses):
+            raise PrecisionError(
+                "Two of the optimizer's parameters share memory, so one's update would undo the "
+                "other's. Tie them with `a.weight = b.weight`, not through `.data`."
+            )
+        self.optimizer = optimizer
+        for parameter in parameters:
+            # Adagrad makes its state before the first step.
+            state = optimizer.state.get(parameter, {})
+            state |= {k: v.float() for k, v in state.items() if _is_half(v)}
+
+    def __getattr__(self, name: str) -> Any:
+        """`param_groups`, `state`, `defaults` and the hooks are those of the inner optimizer."""
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __eq__(self, other: object) -> bool:
+        """A scheduler may hold either one, and Lightning must not take them for two."""
+        return self.optimizer is getattr(other, "optimizer", other)
+
+    def __hash__(self) -> int:
+        return hash(self.optimizer)
+
+    def __repr__(self) -> str:
+        return f"MasterWeights({self.optimizer!r})"
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        stand_ins = {}
+        for parameter in half_parameters(self):
+            if parameter.grad is not None:
+                state = self.state[parameter]
+                state[MASTER] = originals.in_float32(parameter, state.get(MASTER))
+                originals.forget(parameter)
+                stand_ins[parameter] = state[MASTER].detach().requires_grad_()
+                stand_ins[parameter].grad = parameter.grad.float()
+        # Optimizers take any state at all as a sign that they have set up their own.
+        masters = {parameter: self.state[parameter].pop(MASTER) for parameter in stand_ins}
+        try:
+            with self._replaced(stand_ins):
+                self.optimizer.step(**kwargs)
+        finally:
+            with torch.no_grad():
+                for parameter, master in masters.items():
+                    self.state[parameter][MASTER] = master
+                    parameter.copy_(master)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict() | {"format_version": FORMAT_VERSION}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_format(state_dict, "optimizer")
+        saved = state_dict["state"]
+        rest = {key: {k: v for k, v in own.items() if k != MASTER} for key, own in saved.items()}
+        # torch rounds what it loads to each parameter's dtype.
+        parameters = half_parameters(self)
+        with self._replaced({p: torch.empty_like(p, dtype=torch.float32) for p in parameters}):
+            self.optimizer.load_state_dict(state_dict | {"state": rest})
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                if parameter.dtype in HALF_DTYPES and MASTER in saved.get(key, {}):
+                    self.state[parameter][MASTER] = saved[key][MASTER].to(parameter.device)
+                    originals.forget(parameter)
+
+    @contextmanager
+    def _replaced(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
+        self._rekey(stand_ins)
+        try:
+            yield
+        finally:
+            self._rekey({stand_in: parameter for parameter, stand_in in stand_ins.items()})
+
+    def _rekey(self, replacements: dict[Tensor, Tensor]) -> None:
+        for group in self.param_groups:
+            group["params"][:] = [replacements.get(p, p) for p in group["params"]]
+        for old, new in replacements.items():
+            if old in self.state:
+                self.state[new] = self.state.pop(old)
+
+
+def drop_masters(optimizer: Optimizer) -> None:
+    """For a run that goes on in float32, where the saved ones would grow stale."""
+    for state in optimizer.state.values():
+        state.pop(MASTER, None)
+
+
+def _is_half(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in HALF_DTYPES

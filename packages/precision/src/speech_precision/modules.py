@@ -1,0 +1,133 @@
+"""Casting a module to half precision."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from speech_precision.errors import PrecisionError, announce
+from speech_precision.float32_parts import (
+    Choice,
+    Float32Parts,
+    Slot,
+    floating_slots,
+    is_signal_constant,
+)
+from speech_precision.names import HALF_DTYPES
+from speech_precision.tensors import has_values, is_sharded
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def cast_module(
+    module: ModuleT, dtype: torch.dtype, *, keep_float32: Choice | Iterable[Choice] = ()
+) -> ModuleT:
+    """Cast `module` to bfloat16 or float16 in place, and return it. Tied weights stay tied.
+
+    Windows, filterbanks, BatchNorm and InstanceNorm stay in float32. So does whatever
+    `keep_float32` picks: names or patterns of modules and tensors, modules, or module classes. A
+    module that is kept gets its inputs in float32, and its outputs are cast to `dtype`.
+    """
+    if dtype not in HALF_DTYPES:
+        raise PrecisionError(f"dtype is {dtype!r}. Make it torch.bfloat16 or torch.float16.")
+    parts = Float32Parts(module, keep_float32)
+    slots = [slot for slot in floating_slots(module) if slot.tensor.dtype.itemsize > 1]  # Not fp8.
+    kept = [slot for slot in slots if slot in parts]
+    narrowed = [slot for slot in slots if slot not in parts]
+    _require_whole_ties(kept, narrowed)
+    _require_in_range(narrowed, dtype)
+    widened = [slot for slot in kept if slot.tensor.dtype in HALF_DTYPES]
+    if names := [slot.name for slot in widened if is_signal_constant(slot)]:
+        announce(
+            f"{', '.join(names)}: already rounded to half precision. Create each with "
+            "dtype=torch.float32, and do not cast the model beforehand."
+        )
+
+    _recast(narrowed, dtype)
+    _recast(widened, torch.float32)
+    if sharded := {id(slot.tensor) for slot in narrowed if is_sharded(slot.tensor)}:
+        # This is what `module.to` calls. FSDP2 overrides it to keep its own records right.
+        module._apply(  # type: ignore[no-untyped-call]
+            lambda tensor: tensor.to(dtype) if id(tensor) in sharded else tensor
+        )
+    parts.bridge(dtype, slots[0].tensor.device if slots else torch.device("cpu"))
+    for part in module.modules():
+        if isinstance(part, LightningModule):
+            part._dtype = dtype
+    return module
+
+
+def is_plain_float32(module: nn.Module) -> bool:
+    tensors = [slot.tensor for slot in floating_slots(module)]
+    return bool(tensors) and all(t.dtype == torch.float32 and not is_sharded(t) for t in tensors)
+
+
+def _storage(tensor: Tensor) -> Hashable:
+    """Equal for tensors that share memory. An address would not do: meta tensors have none."""
+    if is_sharded(tensor) or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage()._cdata, tensor.dtype
+
+
+def _require_whole_ties(kept: list[Slot], narrowed: list[Slot]) -> None:
+    def start(tensor: Tensor) -> Hashable:
+        storage = _storage(tensor)
+        return storage if isinstance(storage, int) else (storage, tensor.storage_offset())
+
+    kept_names = {start(slot.tensor): slot.name for slot in kept}
+    for slot in narrowed:
+        if other := kept_names.get(start(slot.tensor)):
+            raise PrecisionError(
+                f"{other} stays in float32, but {slot.name} is tied to it and would not. "
+                "Put both in keep_float32, or neither."
+            )
+
+
+def _require_in_range(slots: list[Slot], dtype: torch.dtype) -> None:
+    if dtype != torch.float16:
+        return
+    for name, _, tensor in slots:
+        # A buffer may be a mask, where infinity does what was meant.
+        is_weight = isinstance(tensor, nn.Parameter) and has_values(tensor)
+        if is_weight and (tensor.to(dtype).isinf() & tensor.isfinite()).any():
+            raise PrecisionError(
+                f"{name} has values beyond 65504, the largest in float16. "
+                "Use bfloat16, or put its module in keep_float32."
+            )
+
+
+@torch.no_grad()
+def _recast(slots: list[Slot], dtype: torch.dtype) -> None:
+    """A parameter stays the same object, and tensors that share memory go on sharing it."""
+    sharing: defaultdict[Hashable, list[Slot]] = defaultdict(list)
+    # All are grouped before any is freed, since a freed identity can be given out again.
+    for slot in slots:
+        if slot.tensor.dtype != dtype and not is_sharded(slot.tensor):
+            sharing[_storage(slot.tensor)].append(slot)
+    for group in sharing.values():
+        cast = _cast_views({slot.tensor for slot in group}, dtype)
+        for name, owner, tensor in group:
+            if not isinstance(tensor, nn.Parameter):
+                # Not in place: another model may hold the same table.
+                setattr(owner, name.rpartition(".")[2], cast[tensor])
+                continue
+            tensor.data = cast[tensor]
+            if tensor.grad is not None:
+                tensor.grad = tensor.grad.to(dtype)
+
+
+def _cast_views(tensors: set[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+    if len(tensors) == 1:
+        return {tensor: tensor.to(dtype) for tensor in tensors}
+    start = min(int(tensor.storage_offset()) for tensor in tensors)
+    end = max(_end(tensor) for tensor in tensors)
+    memory = next(iter(tensors)).as_strided([end - start], [1], start).to(dtype)
+    return {t: memory.as_strided(t.shape, t.stride(), t.storage_offset() - start) for t in tensors}
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + (last + 1 if tensor.numel() else 0)

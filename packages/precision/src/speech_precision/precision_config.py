@@ -1,0 +1,84 @@
+"""From the settings about precision to a plugin."""
+
+from typing import Any
+
+from lightning.pytorch.plugins import Precision
+
+from speech_precision import names
+from speech_precision.errors import PrecisionError, announce
+from speech_precision.half_weights import FIRST_SCALE
+from speech_precision.plugins import (
+    FlashPrecision,
+    HalfPrecisionForAudio,
+    MegatronMixedPrecision,
+    MegatronO2Precision,
+)
+from speech_precision.scaler import HysteresisScaler
+
+O2 = "megatron_amp_O2"
+SCALER_KEYS = {
+    "native_amp_init_scale": "init_scale",
+    "native_amp_growth_interval": "growth_interval",
+    "hysteresis": "hysteresis",
+}
+_CASTING_KEYS = ("audio_words", "keep_float32")
+
+
+def take_precision_plugin(settings: dict[str, Any]) -> Precision | None:
+    """Remove from `settings` what the plugin stands for. None leaves the choice to Lightning.
+
+    Keys that a precision has no use for are dropped, so that `precision` alone can be overridden.
+    """
+    o2 = take_flag(settings, O2)
+    scaling = {SCALER_KEYS[key]: _number(value) for key, value in _take(settings, *SCALER_KEYS)}
+    casting = dict(_take(settings, *_CASTING_KEYS))
+    if settings.get("precision") is None:
+        return None
+    name = names.usual_name(settings["precision"], names.ALL)
+    if name in names.LEFT_TO_LIGHTNING:
+        return None
+    if name in names.MIXED and not o2 and casting.get("keep_float32"):
+        announce(f"keep_float32 has no effect under {name}, where autocast picks each dtype.")
+    if name in names.MIXED and o2 is None and not scaling:
+        settings["precision"] = name
+        return None
+    if o2 and name not in names.MIXED:
+        raise PrecisionError(f"{O2} does not go with {name}. Use 16-mixed or bf16-mixed with it.")
+
+    del settings["precision"]
+    scaler = None
+    if scaling and not name.startswith("bf16"):
+        defaults: dict[str, Any] = {} if name in names.MIXED else {"init_scale": FIRST_SCALE}
+        scaler = HysteresisScaler(**defaults | scaling)
+    if name in names.TRUE:
+        return HalfPrecisionForAudio(name, scaler=scaler, **casting)
+    if name in names.FLASH:
+        return FlashPrecision(name, scaler=scaler, **casting)
+    if o2:
+        return MegatronO2Precision(name, scaler=scaler, **casting)
+    return MegatronMixedPrecision(name, scaler=scaler)
+
+
+def take_flag(settings: dict[str, Any], key: str) -> bool | None:
+    value = settings.pop(key, None)
+    # As text, which is how `${oc.env:...}` gives it, "false" would count as true.
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if value is not None and not isinstance(value, bool):
+        raise PrecisionError(f"{key} is {value!r}. Make it true or false.")
+    return value
+
+
+def _take(settings: dict[str, Any], *keys: str) -> list[tuple[str, Any]]:
+    return [(key, value) for key in keys if (value := settings.pop(key, None)) is not None]
+
+
+def _number(value: Any) -> Any:
+    """Read "1000" and 1e3 as 1000. The scaler refuses whatever is no number."""
+    if not isinstance(value, str | float):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return value
+    return int(number) if number.is_integer() else number

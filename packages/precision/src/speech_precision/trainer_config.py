@@ -1,0 +1,127 @@
+"""From the `trainer` section of a config to the arguments of Lightning's `Trainer`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments import ClusterEnvironment, TorchElasticEnvironment
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+
+from speech_precision import automodel
+from speech_precision.errors import PrecisionError
+from speech_precision.plain_config import as_config, resolved
+from speech_precision.precision_config import take_flag, take_precision_plugin
+from speech_precision.targets import PLUGIN_KINDS, TARGET, Targets
+
+BUCKET_VIEW = "gradient_as_bucket_view"
+CLUSTER_TYPE = "cluster_type"
+
+
+def resolve_trainer_cfg(
+    cfg: Mapping[Any, Any], *, allow: str | Iterable[str] = ()
+) -> dict[str, Any]:
+    """Return the arguments for `Trainer(**...)`. `cfg`, a DictConfig or a dict, is not changed.
+
+    Interpolations are resolved, a precision's name becomes its plugin beside the user's own, and
+    mappings with a `_target_` become objects. Only Lightning's classes and a few others may be
+    targets; `allow` adds packages, modules, classes or functions by their dotted names.
+    """
+    return trainer_arguments(resolved(as_config(cfg)), allow)
+
+
+def trainer_arguments(settings: dict[str, Any], allow: str | Iterable[str]) -> dict[str, Any]:
+    if TARGET in settings:
+        raise PrecisionError(
+            f"trainer.{TARGET}: the result is arguments, not a Trainer. Remove it."
+        )
+    if "trainer" in settings:
+        raise PrecisionError("This is a whole config. Pass its `trainer` section.")
+    targets = Targets(allow)
+    targets.check(settings, "trainer")
+    precision = take_precision_plugin(settings)
+    cluster = _take_cluster(settings)
+    _pass_bucket_view_to_ddp(settings)
+
+    settings = dict(targets.build(settings, "trainer"))
+    for key, kinds in ("callbacks", (Callback,)), ("plugins", PLUGIN_KINDS):
+        if settings.get(key) is not None:
+            settings[key] = _listed(settings[key], kinds, key)
+    if not isinstance(settings.get("logger"), bool | Logger | None):
+        settings["logger"] = _listed(settings["logger"], (Logger,), "logger")
+    strategy = settings.get("strategy")
+    if not isinstance(strategy, str | Strategy | None):
+        raise _wrong_kind("strategy", strategy)
+    automodel.convert_configs(strategy, targets)
+    _add_plugin(settings, precision, Precision, "precision")
+    _add_plugin(settings, cluster, ClusterEnvironment, CLUSTER_TYPE)
+    return settings
+
+
+def _take_cluster(settings: dict[str, Any]) -> ClusterEnvironment | None:
+    cluster = settings.pop(CLUSTER_TYPE, None)
+    if cluster is not None and str(cluster).upper() != "BCP":
+        raise PrecisionError(
+            f"{CLUSTER_TYPE} is {cluster!r}. Make it BCP, or leave it out: Lightning detects SLURM "
+            "and torchrun by itself."
+        )
+    return None if cluster is None else TorchElasticEnvironment()
+
+
+def _pass_bucket_view_to_ddp(settings: dict[str, Any]) -> None:
+    bucket_view = take_flag(settings, BUCKET_VIEW)
+    if bucket_view is None:
+        return
+    strategy = settings.get("strategy") or "auto"
+    if strategy == "auto" and not _is_one_process(settings):
+        strategy = "ddp"
+    if isinstance(strategy, str) and strategy in StrategyRegistry:
+        entry = StrategyRegistry[strategy]
+        if entry["strategy"] is DDPStrategy:
+            given = {"find_unused_parameters": False, BUCKET_VIEW: bucket_view}
+            settings["strategy"] = DDPStrategy(**given | entry["init_params"])
+    elif isinstance(strategy, dict) and str(strategy.get(TARGET)).endswith(".DDPStrategy"):
+        settings["strategy"] = {BUCKET_VIEW: bucket_view} | strategy
+
+
+def _is_one_process(settings: dict[str, Any]) -> bool:
+    devices = settings.get("devices", "auto")
+    if devices in ("auto", -1, "-1"):
+        devices = 1 if settings.get("accelerator") == "cpu" else torch.cuda.device_count() or 1
+    is_one = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
+    return is_one and str(settings.get("num_nodes", 1)) == "1"
+
+
+def _listed(value: Any, kinds: tuple[type, ...], key: str) -> list[Any]:
+    """Accept one object, a list, or a mapping from names. In the last two, null turns one off."""
+    if isinstance(value, dict):
+        places = {f"{key}.{name}": part for name, part in value.items()}
+    elif isinstance(value, list):
+        places = {f"{key}[{index}]": part for index, part in enumerate(value)}
+    else:
+        places = {key: value}
+    for place, part in places.items():
+        if part is not None and not isinstance(part, kinds):
+            raise _wrong_kind(place, part, key)
+    return [part for part in places.values() if part is not None]
+
+
+def _wrong_kind(place: str, value: object, key: str = "strategy") -> PrecisionError:
+    kind = key.removesuffix("s")
+    return PrecisionError(
+        f"trainer.{place} is {value!r:.80}, which is no {kind}. "
+        f"Give a mapping whose {TARGET} names a {kind} class."
+    )
+
+
+def _add_plugin(settings: dict[str, Any], plugin: object, kind: type, key: str) -> None:
+    if plugin is None:
+        return
+    plugins = settings.get("plugins") or []
+    if rivals := [type(given).__name__ for given in plugins if isinstance(given, kind)]:
+        raise PrecisionError(
+            f"{key} and trainer.plugins ({rivals[0]}) choose the same thing. Keep one of them."
+        )
+    settings["plugins"] = [*plugins, plugin]
