@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from speech_finetune import FinetuneError
@@ -18,6 +17,7 @@ from speech_finetune.data.sampler import Draw
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import OptimConfig
 from speech_finetune.training.module import FinetuneModule
+from speech_precision import MegatronMixedPrecision
 
 from support import MANIFEST, REFERENCE, card, expected_tensors
 
@@ -107,7 +107,7 @@ def test_the_schedule_waits_while_the_scaler_skips_updates():
     module, batch = on_clip_zero("v1")
     # The first two scales overflow float16.
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**48, backoff_factor=2.0**-20)
-    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    plugin = MegatronMixedPrecision("16-mixed", scaler=scaler)
     _, seen = fit(module, [batch] * 5, plugins=[plugin], gradient_clip_val=1.0)
     assert seen.rates == pytest.approx([1e-9, 1e-9, 1e-9, 2.5e-4, 5e-4], rel=1e-4)
     assert seen.norms[2] == pytest.approx(4.44, rel=0.02), "the norm is that of unscaled gradients"

@@ -257,8 +257,8 @@ def test_someone_elses_files_are_never_replaced(tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", [None, "16-mixed"])
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", [None, "16-mixed", "bf16-true", "bf16-flash", "fp16-flash"])
 def test_a_gpu_run_agrees_with_the_cpu(version, precision, tmp_path):
     settings = {"trainer.accelerator": "cuda", "trainer.precision": precision}
     result = train(tmp_path, settings | {"trainer.max_steps": 20}, model=card(version))

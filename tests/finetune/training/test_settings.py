@@ -64,8 +64,15 @@ def test_a_runs_own_config_reads_back(finished_run):
         ("mode=SPEECH", "SPEECH_TO_TEXT"),
         ("seed=${nowhere}", "has no value"),
         ("trainer.max_steps=many", "a whole number"),
-        ("trainer.precision=16-true", "16-mixed"),
-        ("trainer.callbacks={_target_: os.getcwd}", "Make it null"),
+        ("trainer.precision=bf16-flsh", "Did you mean 'bf16-flash'?"),
+        ("trainer.precision=64-true", "stored in float32"),
+        ("trainer.precision=transformer-engine", "no fp8"),
+        ("trainer.hysteresis=0", "Make it above 0"),
+        ("trainer.cluster_type=slurm", "Make it BCP"),
+        ("trainer.callbacks={_target_: os.getcwd}", "not allowed. Use one of Lightning's classes."),
+        ("trainer.callbacks=[{_target_: lightning.pytorch.callbacks.ModelCheckpoint}]", "its best"),
+        ("trainer.plugins={_target_: speech_precision.FlashPrecision}", "Set trainer.precision"),
+        ("trainer.strategy={_target_: lightning.pytorch.strategies.FSDPStrategy}", "DDPStrategy"),
     ],
 )
 def test_mistakes(override, message):

@@ -6,6 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from speech_finetune.checkpoint import assembly
 from speech_finetune.checkpoint.source import ModelSource, Weights
@@ -29,8 +30,14 @@ _CHAR_IDS = "char_tokenizer.json"
 _CHAR_MODEL = "char_tokenizer.model"
 
 
-def save_folder(folder: Path, model: UnitY, source: ModelSource, notes: dict[str, str]) -> None:
-    """Write a whole model, replacing whatever is at `folder`."""
+def save_folder(
+    folder: Path,
+    model: UnitY,
+    source: ModelSource,
+    notes: dict[str, str],
+    state: dict[str, Tensor] | None = None,
+) -> None:
+    """Write a whole model, replacing whatever is at `folder`. `state` replaces the model's own."""
     text, units, chars = source.vocabulary.text, source.vocabulary.units, source.vocabulary.chars
     config = {
         "format_version": FORMAT_VERSION,
@@ -47,13 +54,15 @@ def save_folder(folder: Path, model: UnitY, source: ModelSource, notes: dict[str
             write_json(scratch / _CHAR_IDS, {"unknown_id": chars.unknown_id, "ids": chars.ids})
             if chars.model is not None:
                 (scratch / _CHAR_MODEL).write_bytes(chars.model)
-        save_weights(scratch, model, notes)
+        save_weights(scratch, model.architecture, state or model.state_dict(), notes)
 
 
-def save_weights(folder: Path, model: UnitY, notes: dict[str, str]) -> None:
+def save_weights(
+    folder: Path, architecture: Architecture, state: dict[str, Tensor], notes: dict[str, str]
+) -> None:
     """Replace only the weights, and their notes, in one rename."""
-    tied = assembly.tied_names(model.architecture)
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    tied = assembly.tied_names(architecture)
+    tensors = {name: tensor for name, tensor in state.items() if name not in tied}
     with atomic_path(folder / _WEIGHTS) as scratch:
         try:
             save_file(tensors, scratch, metadata={"format": "pt", **notes})

@@ -26,7 +26,7 @@ def console() -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     try:
-        with _messages_on_stderr():
+        with _messages_on_stderr("speech_finetune"), _messages_on_stderr("speech_precision"):
             COMMANDS[arguments.command](arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -50,8 +50,8 @@ class _AboveProgressBars(logging.Handler):
 
 
 @contextmanager
-def _messages_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("speech_finetune"), _AboveProgressBars()
+def _messages_on_stderr(package: str) -> Iterator[None]:
+    logger, handler = logging.getLogger(package), _AboveProgressBars()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -19,7 +19,7 @@ def loss_sums(model: UnitY, batch: Batch, smoothing: float, *, with_text: bool =
     encoded, encoded_layout = model.encode_speech(batch.features, batch.frames)
     layout = BatchLayout.of(batch.text.inputs, batch.text.lengths)
     states = model.decode_text(batch.text.inputs, layout, encoded, encoded_layout)
-    text = units = torch.zeros((), device=states.device)
+    text = units = torch.zeros((), dtype=torch.float32, device=states.device)
     if with_text:
         text = _summed_loss(model.final_proj, states, batch.text, smoothing)
     if batch.units is not None:

@@ -47,7 +47,7 @@ class RunConfig:
     spec_augment: SpecAugment = field(default_factory=SpecAugment)
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: dict[str, Any] = field(default_factory=dict)
-    """Arguments of Lightning's `Trainer`."""
+    """Arguments of Lightning's `Trainer`, as speech-precision reads them."""
 
 
 EPOCHS = 10
@@ -110,12 +110,17 @@ RULES: dict[str, Rule] = {
         lambda value: not isinstance(value, int | float) or value > 0,
     ),
     "trainer.precision": (
-        "32-true, bf16-mixed or 16-mixed",
-        lambda value: str(value) in ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed"),
+        "32-true or less: models are stored in float32, and fairseq2's layers have no fp8",
+        lambda value: not str(value).startswith(("64", "transformer-engine")),
     ),
+    "trainer.native_amp_init_scale": ("1 or more", lambda value: 1 <= value < 2**127),
+    "trainer.native_amp_growth_interval": _POSITIVE,
+    "trainer.hysteresis": _POSITIVE,
     "trainer.strategy": (
         "auto or ddp",
-        lambda value: value in ("auto", "ddp", "ddp_find_unused_parameters_true"),
+        lambda value: (
+            type(value) is dict or value in ("auto", "ddp", "ddp_find_unused_parameters_true")
+        ),
     ),
     "trainer.overfit_batches": (
         "0 (to overfit, train on a short manifest)",

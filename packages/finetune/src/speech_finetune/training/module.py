@@ -17,6 +17,7 @@ from speech_finetune.modes import Mode
 from speech_finetune.training.config import OptimConfig
 from speech_finetune.training.freezing import trained_path
 from speech_finetune.training.schedule import build_schedule
+from speech_precision import MegatronO2Precision, make_optimizer
 
 
 class FinetuneModule(LightningModule):
@@ -71,14 +72,15 @@ class FinetuneModule(LightningModule):
         self.evaluation.add(batch, self._loss_sums(batch))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = torch.optim.AdamW(
+        is_o2 = isinstance(self.trainer.precision_plugin, MegatronO2Precision)
+        optimizer = make_optimizer(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
+            backend="torch" if is_o2 else "auto",
             lr=self.optim.lr,
             betas=(self.optim.betas[0], self.optim.betas[1]),
             eps=self.optim.eps,
             weight_decay=self.optim.weight_decay,
-            # A fused step unscales the gradients itself, which is too late for clipping.
-            fused=not self._has_scaler,
+            fused=True,
         )
         schedule = build_schedule(
             optimizer, self.optim, lambda: self.trainer.estimated_stepping_batches

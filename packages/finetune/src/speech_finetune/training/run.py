@@ -37,6 +37,7 @@ from speech_finetune.training.trainer import (
     schedule_evaluation,
     with_defaults,
 )
+from speech_precision import PrecisionError
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
         _describe(plan, folder)
     resumes = is_continued and folder.checkpoint.exists()
     history = History.read(folder.metrics) if resumes and folder.metrics.exists() else History()
-    best = BestModel(folder.model, model, plan.source, writes=trainer.is_global_zero)
+    best = BestModel(folder.model, model, plan.source, trainer)
     recorder = Recorder(
         module,
         folder,
@@ -182,6 +183,8 @@ def _tidy_lightning() -> Iterator[None]:
         if was_wrapped:
             raise FinetuneError(message.strip()) from error
         raise
+    except PrecisionError as error:
+        raise FinetuneError(str(error)) from error
     except (MisconfigurationException, ValueError) as error:
         # Lightning checks some settings only once it has counted the batches.
         if isinstance(error, MisconfigurationException) or "val_check_interval" in str(error):

@@ -16,13 +16,22 @@ from omegaconf.errors import OmegaConfBaseException
 from speech_finetune.errors import FinetuneError, first_line, nearest, raise_all, suggestion
 from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
 from speech_finetune.training.config import RULES, RunConfig
+from speech_finetune.training.trainer import problem_with_setting
 
 _SECTIONS = {
     name: list(value) for name, value in asdict(RunConfig()).items() if type(value) is dict
 }
 _TRAINER_TYPES = {
     name: parameter.annotation for name, parameter in inspect.signature(Trainer).parameters.items()
+} | {
+    "megatron_amp_O2": bool | None,
+    "native_amp_init_scale": int | float | None,
+    "native_amp_growth_interval": int | None,
+    "hysteresis": int | None,
+    "gradient_as_bucket_view": bool | None,
+    "cluster_type": str | None,
 }
+_MAY_HOLD_TARGETS = ("callbacks", "logger", "plugins", "profiler", "strategy")
 KEYS = [
     *(name for name in asdict(RunConfig()) if name not in _SECTIONS),
     *(f"{section}.{name}" for section, names in _SECTIONS.items() for name in names),
@@ -154,16 +163,18 @@ def _check(config: DictConfig, key: str) -> str | None:
     section, _, name = key.partition(".")
     if section == "trainer":
         allowed = set(_plain_types(_TRAINER_TYPES[name]))
+        if name in _MAY_HOLD_TARGETS:
+            allowed |= {dict} if name in ("profiler", "strategy") else {dict, list}
         if type(value) not in allowed:
             kinds = [text for kind, text in _TYPE_NAMES.items() if kind in allowed]
             return f"{key} is {value!r:.60}. Make it {' or '.join(kinds)}."
     if key in RULES and value is not None and not RULES[key][1](value):
         return f"{key} is {value!r}. Make it {RULES[key][0]}."
-    return None
+    return problem_with_setting(name, value) if section == "trainer" else None
 
 
 def _plain_types(annotation: Any) -> Iterator[type]:
-    """What a file may give for one of `Trainer`'s arguments. It cannot give objects."""
+    """The plain values that one of `Trainer`'s arguments takes."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         for argument in arguments:

@@ -6,17 +6,29 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 from speech_finetune.errors import FinetuneError, first_line
 from speech_finetune.modes import Mode
 from speech_finetune.training.checkpoints import AtomicCheckpointIO
 from speech_finetune.training.config import RunConfig
+from speech_precision import PrecisionError, resolve_trainer_cfg
 
 _EVALUATION_ARGUMENTS = ("val_check_interval", "check_val_every_n_epoch", "fast_dev_run")
 _FEWEST_EVAL_STEPS, _MOST_EVAL_STEPS = 50, 1000
+_FIRST_LOSS_SCALE = 2**16
+"""torch's. Megatron's 2**32 would skip the first sixteen updates or so."""
+_OURS_ALREADY: dict[type, str] = {
+    callbacks.Checkpoint: "The run keeps its best model and a checkpoint; see checkpoint_minutes.",
+    CheckpointIO: "The run writes its own checkpoint. Remove it.",
+    callbacks.EarlyStopping: "Set patience instead.",
+    callbacks.GradientAccumulationScheduler: "Set trainer.accumulate_grad_batches instead.",
+    callbacks.ProgressBar: "The run has its own bar. Remove it.",
+    Precision: "Set trainer.precision instead.",
+}
 
 
 def with_defaults(given: dict[str, Any], epochs: int) -> dict[str, Any]:
@@ -61,25 +73,54 @@ def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
             "eval_steps is set together with trainer.val_check_interval or "
             "trainer.check_val_every_n_epoch. Keep one of them."
         )
-    arguments = {"num_sanity_val_steps": 0, "enable_model_summary": False, "default_root_dir": out}
+    settings = {"num_sanity_val_steps": 0, "enable_model_summary": False, "default_root_dir": out}
     if type(config.trainer.get("val_check_interval")) is int:
-        arguments["check_val_every_n_epoch"] = None  # Count batches across epochs.
-    logger = TensorBoardLogger(tensorboard, name="", version="", default_hp_metric=False)
-    arguments |= config.trainer | {
-        "logger": is_on(config, "logger") and logger,
+        settings["check_val_every_n_epoch"] = None  # Count batches across epochs.
+    settings |= config.trainer | {
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "use_distributed_sampler": False,
     }
+    is_float16 = str(settings["precision"]).startswith(("16", "fp16"))
+    if is_float16 and settings.get("native_amp_init_scale") is None:
+        settings["native_amp_init_scale"] = _FIRST_LOSS_SCALE
     try:
-        trainer = Trainer(**arguments | {"plugins": [AtomicCheckpointIO()]})  # type: ignore[arg-type]
-        if isinstance(trainer.strategy, DDPStrategy) and config.mode is Mode.SPEECH_TO_SPEECH:
-            # A batch without units leaves the text-to-unit model unused.
-            arguments["strategy"] = "ddp_find_unused_parameters_true"
-            trainer = Trainer(**arguments | {"plugins": [AtomicCheckpointIO()]})  # type: ignore[arg-type]
+        arguments = resolve_trainer_cfg(settings)
+        arguments["plugins"] = [*(arguments.get("plugins") or []), AtomicCheckpointIO()]
+        if is_on(config, "logger"):
+            ours = TensorBoardLogger(tensorboard, name="", version="", default_hp_metric=False)
+            arguments["logger"] = [ours, *_objects(arguments.get("logger"))]
+        trainer = Trainer(**arguments)
+    except PrecisionError as error:
+        raise FinetuneError(str(error)) from error
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise refusal(error) from error
+    if isinstance(trainer.strategy, DDPStrategy) and config.mode is Mode.SPEECH_TO_SPEECH:
+        # A batch without units leaves the text-to-unit model unused.
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
     return trainer
+
+
+def problem_with_setting(name: str, value: Any) -> str | None:
+    """Try one `trainer.*` setting alone, while its place in the file is still known."""
+    try:
+        resolved = resolve_trainer_cfg({name: value}).get(name)
+    except PrecisionError as error:
+        # The rest of a refusal says how a program can allow more.
+        return str(error).partition(", or, if you trust it")[0].removesuffix(".") + "."
+    for part in _objects(resolved):
+        for kind, remedy in _OURS_ALREADY.items():
+            if isinstance(part, kind):
+                return f"trainer.{name} cannot hold {type(part).__name__}. {remedy}"
+        if isinstance(part, Strategy) and type(part) is not DDPStrategy:
+            return f"trainer.{name} cannot be {type(part).__name__}. Use DDPStrategy."
+    return None
+
+
+def _objects(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def refusal(error: Exception) -> FinetuneError:
