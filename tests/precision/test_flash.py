@@ -30,7 +30,7 @@ class Flash(NamedTuple):
     def fit(self, module, batches, precision, ckpt_path=None, **settings):
         settings |= {"precision": precision, "accelerator": self.device}
         trainer = fit(module, batches, ckpt_path, **settings)
-        assert type(trainer.optimizers[0]).__module__.startswith("flashoptim")
+        assert isinstance(trainer.optimizers[0], sys.modules["flashoptim"].FlashOptimizer)
         return trainer, float32_state_dict(module, trainer.optimizers)
 
 
@@ -62,9 +62,32 @@ def test_24_bits_lose_those_updates_which_is_why_32_is_the_default(flash):
 
 
 def test_float16_keeps_gradients_that_it_cannot_hold(flash):
-    build = flash.builder("fp16-flash", algorithm="sgd", lr=1e6, momentum=1e-9)
-    _, exported = flash.fit(Slope(build, slope=1e-8), ones(3), "fp16-flash")
-    assert exported["weight"].tolist() == pytest.approx([0.97] * 4, abs=1e-4)
+    build = flash.builder("fp16-flash", lr=1e-2, weight_decay=0)
+    _, exported = flash.fit(Slope(build, slope=1e-8), ones(4), "fp16-flash")
+    assert exported["weight"].tolist() == pytest.approx([0.98] * 4, abs=1e-3)
+
+
+def distance_moved(build, gradient, device):
+    module = nn.ParameterList([torch.ones(4)]).to(device, torch.bfloat16)
+    optimizer = build(module.parameters(), lr=1e-3)
+    for _ in range(12):
+        module[0].grad = torch.full_like(module[0], gradient)
+        optimizer.step()
+    return 1 - float32_state_dict(module, optimizer)["0"][0].item()
+
+
+@pytest.mark.parametrize("gradient", [1e5, 1e-2, 5e-7, 1e-8])
+@pytest.mark.parametrize("algorithm", ["adamw", "adam"])
+def test_adam_takes_torchs_steps_at_any_size_of_gradient(flash, algorithm, gradient):
+    settings = {"algorithm": algorithm, "weight_decay": 0.1 if algorithm == "adamw" else 1e-8}
+    ours, torchs = flash.builder(**settings), partial(make_optimizer, backend="torch", **settings)
+    wanted = distance_moved(torchs, gradient, flash.device)
+    assert distance_moved(ours, gradient, flash.device) == pytest.approx(wanted, rel=0.03)
+
+
+def test_flashoptims_own_adam_does_not(flash):
+    build = partial(sys.modules["flashoptim"].FlashAdam, master_weight_bits=32, fused=False)
+    assert distance_moved(build, 5e-7, flash.device) > 1.5 * 12e-3
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -1,4 +1,4 @@
-"""All that we know about flashoptim, which is imported on first use."""
+"""Working with flashoptim, which is imported on first use."""
 
 import sys
 from types import ModuleType
@@ -33,7 +33,10 @@ def is_flash(optimizer: Optimizer) -> bool:
 
 
 def build(algorithm: str, groups: list[Any], bits: int, settings: dict[str, Any]) -> Optimizer:
-    optimizer: Optimizer = getattr(library(), f"Flash{algorithm}")(
+    library()
+    from speech_precision import flash_optimizers
+
+    optimizer: Optimizer = getattr(flash_optimizers, f"Flash{algorithm}")(
         groups, master_weight_bits=bits, **settings
     )
     # flashoptim gives each group the same initial_lr, and a scheduler would follow that one.
