@@ -48,10 +48,11 @@ def flash(device):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("algorithm", ["adamw", "adam", "sgd"])
-def test_small_updates_add_up(flash, precision, algorithm, announced):
+def test_small_updates_add_up_over_two_fits(flash, precision, algorithm, announced):
     settings = {"algorithm": algorithm, "lr": 1e-5, "weight_decay": 0}
     module = Slope(flash.builder(precision, **settings), start=1.501)
-    _, exported = flash.fit(module, ones(10), precision)
+    for _ in range(2):
+        _, exported = flash.fit(module, ones(5), precision)
     assert exported["weight"].tolist() == pytest.approx([1.501 - 1e-4] * 4, abs=2e-6)
     assert announced() == []
 

@@ -224,6 +224,15 @@ def test_a_run_can_go_on_in_float32_and_back(tmp_path):
     assert weight.tolist() == pytest.approx([1 - 30e-5] * 4, abs=2e-6)
 
 
+@pytest.mark.parametrize("precision", ["bf16-flash", "fp16-true"])
+def test_a_second_fit_starts_where_the_first_ended(precision):
+    module = Slope(partial(make_optimizer, lr=1e-5, weight_decay=0))
+    for _ in range(2):
+        trainer = fit(module, ones(10), precision=precision)
+    weight = float32_state_dict(module, trainer.optimizers)["weight"]
+    assert weight.tolist() == pytest.approx([1 - 20e-5] * 4, abs=2e-6)
+
+
 def test_parameters_that_join_later_get_master_weights():
     class Unfreeze(Callback):
         def on_train_start(self, trainer, module):
@@ -234,3 +243,14 @@ def test_parameters_that_join_later_get_master_weights():
     trainer = fit(module, ones(5), precision="bf16-flash", callbacks=[Unfreeze()])
     weight = float32_state_dict(module, trainer.optimizers)["weight"]
     assert weight.tolist() == pytest.approx([1.001 - 5e-5] * 4, abs=1e-6)
+
+
+def test_at_a_small_rate_bfloat16_follows_float32_only_with_our_optimizer(device):
+    def gain(precision, build):
+        module = Listener(optimizer=partial(build, lr=1e-5))
+        fit(module, [tones()] * 400, precision=precision, accelerator=device)
+        return module.losses[0] - module.losses[-1]
+
+    wanted = gain("32-true", torch.optim.AdamW)
+    assert gain("bf16-flash", make_optimizer) == pytest.approx(wanted, rel=0.1)
+    assert gain("bf16-flash", torch.optim.AdamW) < wanted / 3

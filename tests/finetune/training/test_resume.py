@@ -107,14 +107,15 @@ def test_a_stopped_process_resumes_exactly(number, tmp_path):
     assert_same_run(tmp_path / "whole", out)
 
 
-def test_two_ranks_under_torchrun_equal_one_that_accumulates(tmp_path):
+@pytest.mark.parametrize(("precision", "bound"), [("32-true", 1e-4), ("bf16-flash", 0.02)])
+def test_two_ranks_under_torchrun_equal_one_that_accumulates(precision, bound, tmp_path):
     """With three clips, one rank runs out of batches; and only one clip has units."""
     rows = reference_rows()[:3]
     rows[1]["target"]["units"] = rows[2]["target"]["units"] = None
     data = write_manifest(tmp_path / "m.jsonl", rows)
     # A frozen encoder has no BatchNorm statistics that could differ between ranks.
     settings = SETTINGS | {"trainer.max_steps": 4, "eval_steps": 2, "mode": "SPEECH_TO_SPEECH"}
-    settings["model.freeze"] = "speech_encoder"
+    settings |= {"model.freeze": "speech_encoder", "trainer.precision": precision}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     words = [data if word == MANIFEST else word for word in arguments(tmp_path / "two", settings)]
     done = subprocess.run(
@@ -128,4 +129,4 @@ def test_two_ranks_under_torchrun_equal_one_that_accumulates(tmp_path):
     train(tmp_path / "one", settings | {"trainer.accumulate_grad_batches": 2}, data=data)
     for name in "train_loss", "grad_norm", "eval_loss":
         one = metric(tmp_path / "one", name)
-        assert metric(tmp_path / "two", name) == pytest.approx(one, rel=1e-4)
+        assert metric(tmp_path / "two", name) == pytest.approx(one, rel=bound)

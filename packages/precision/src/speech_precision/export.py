@@ -31,14 +31,21 @@ def float32_state_dict(
     return state
 
 
+def trained_value(parameter: Tensor, optimizer: Optimizer) -> Tensor | None:
+    """The parameter in float32, if `optimizer` holds more of it than the parameter does."""
+    if flash.is_flash(optimizer):
+        return flash.corrected(optimizer, parameter)
+    master: Tensor | None = optimizer.state.get(parameter, {}).get(MASTER)
+    if master is None:
+        return None
+    full = originals.in_float32(parameter, master)
+    # Where they agree, a checkpoint then stores the weight and its master as one.
+    is_same = not is_sharded(full) and full.device == master.device and full.equal(master)
+    return master if is_same else full
+
+
 def _full(tensor: Tensor, optimizers: list[Optimizer]) -> Tensor:
     for optimizer in optimizers:
-        if flash.is_flash(optimizer):
-            if (corrected := flash.corrected(optimizer, tensor)) is not None:
-                return corrected
-        elif (master := optimizer.state.get(tensor, {}).get(MASTER)) is not None:
-            # Where they agree, a checkpoint then stores the weight and its master as one.
-            full = originals.in_float32(tensor, master)
-            is_same = not is_sharded(full) and full.device == master.device and full.equal(master)
-            return master if is_same else full
+        if (trained := trained_value(tensor, optimizer)) is not None:
+            return trained
     return originals.in_float32(tensor)

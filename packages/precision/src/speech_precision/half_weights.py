@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from speech_precision import flash, originals
 from speech_precision.batches import cast_batch, checked_words
 from speech_precision.errors import announce
-from speech_precision.export import float32_state_dict
+from speech_precision.export import float32_state_dict, trained_value
 from speech_precision.float32_parts import Choice, checked_choices
 from speech_precision.loss_scaling import LossScaling
 from speech_precision.master_weights import MasterWeights, half_parameters
@@ -43,6 +43,7 @@ class HalfWeights(LossScaling):
         self._keep_float32 = checked_choices(keep_float32)
         self._module: nn.Module | None = None
         self._optimizers: list[Optimizer] = []
+        self._is_fitting = False
 
     def convert_input(self, data: Any) -> Any:
         return cast_batch(data, self._desired_input_dtype, audio_words=self._audio_words)
@@ -65,6 +66,7 @@ class HalfWeights(LossScaling):
             if isinstance(model, DistributedDataParallel):
                 originals.take_from_first_rank(model)
             self._optimizers = [self._prepare(optimizer) for optimizer in optimizers]
+            self._is_fitting = True
         return model, list(self._optimizers), lr_schedulers
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -75,6 +77,15 @@ class HalfWeights(LossScaling):
                 checkpoint["state_dict"],
             )
             saved.update({name: full[name] for name in saved if name in full})
+
+    def teardown(self) -> None:
+        """Leave the trained values with the parameters, for a later fit's new optimizer."""
+        if self._is_fitting:
+            self._is_fitting = False
+            for optimizer in self._optimizers:
+                for parameter in filter(has_values, half_parameters(optimizer)):
+                    if (trained := trained_value(parameter, optimizer)) is not None:
+                        originals.remember(parameter, trained)
 
     def _should_cast(self, module: nn.Module) -> bool:
         return True

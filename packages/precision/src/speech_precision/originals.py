@@ -1,4 +1,4 @@
-"""The float32 values that parameters had before a plugin cast them.
+"""The float32 values that parameters had before a plugin cast them, or at the end of a fit.
 
 An optimizer starts from them, and a frozen parameter is exported with them, so rounding the
 weights for the forward pass costs the model nothing.
