@@ -225,6 +225,13 @@ def test_flags_and_numbers_from_the_environment_are_read(monkeypatch):
     assert (type(plugin), plugin.state_dict()["hysteresis_tracker"]) == (MegatronMixedPrecision, 5)
 
 
+def test_quoted_values_get_the_type_that_the_trainer_wants():
+    quoted = {"max_steps": "1e3", "limit_val_batches": "1.0", "limit_test_batches": "1"}
+    quoted |= {"logger": "False", "default_root_dir": "2024", "devices": "2", "min_steps": 10.0}
+    wanted = [1000, 1.0, 1, False, "2024", "2", 10]
+    assert repr(list(resolve_trainer_cfg(quoted).values())) == repr(wanted)
+
+
 @pytest.mark.parametrize(
     ("given", "finds_unused"),
     [

@@ -30,7 +30,7 @@ def take_precision_plugin(settings: dict[str, Any]) -> Precision | None:
     Keys that a precision has no use for are dropped, so that `precision` alone can be overridden.
     """
     o2 = take_flag(settings, O2)
-    scaling = {SCALER_KEYS[key]: _number(value) for key, value in _take(settings, *SCALER_KEYS)}
+    scaling = {SCALER_KEYS[key]: value for key, value in _take(settings, *SCALER_KEYS)}
     casting = dict(_take(settings, *_CASTING_KEYS))
     if settings.get("precision") is None:
         return None
@@ -61,9 +61,6 @@ def take_precision_plugin(settings: dict[str, Any]) -> Precision | None:
 
 def take_flag(settings: dict[str, Any], key: str) -> bool | None:
     value = settings.pop(key, None)
-    # As text, which is how `${oc.env:...}` gives it, "false" would count as true.
-    if isinstance(value, str) and value.lower() in ("true", "false"):
-        return value.lower() == "true"
     if value is not None and not isinstance(value, bool):
         raise PrecisionError(f"{key} is {value!r}. Make it true or false.")
     return value
@@ -71,14 +68,3 @@ def take_flag(settings: dict[str, Any], key: str) -> bool | None:
 
 def _take(settings: dict[str, Any], *keys: str) -> list[tuple[str, Any]]:
     return [(key, value) for key in keys if (value := settings.pop(key, None)) is not None]
-
-
-def _number(value: Any) -> Any:
-    """Read "1000" and 1e3 as 1000. The scaler refuses whatever is no number."""
-    if not isinstance(value, str | float):
-        return value
-    try:
-        number = float(value)
-    except ValueError:
-        return value
-    return int(number) if number.is_integer() else number

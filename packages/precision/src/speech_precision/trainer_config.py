@@ -14,6 +14,7 @@ from speech_precision import automodel
 from speech_precision.errors import PrecisionError
 from speech_precision.plain_config import as_config, resolved
 from speech_precision.precision_config import take_flag, take_precision_plugin
+from speech_precision.quoted_values import from_text
 from speech_precision.targets import PLUGIN_KINDS, TARGET, Targets
 
 BUCKET_VIEW = "gradient_as_bucket_view"
@@ -41,6 +42,7 @@ def trainer_arguments(settings: dict[str, Any], allow: str | Iterable[str]) -> d
         raise PrecisionError("This is a whole config. Pass its `trainer` section.")
     targets = Targets(allow)
     targets.check(settings, "trainer")
+    settings = {key: from_text(key, value) for key, value in settings.items()}
     precision = take_precision_plugin(settings)
     cluster = _take_cluster(settings)
     _pass_bucket_view_to_ddp(settings)
