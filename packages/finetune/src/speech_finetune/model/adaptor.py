@@ -3,7 +3,7 @@
 from fairseq2.models.transformer import AttentionBiasCache
 from fairseq2.nn import BatchLayout, Linear
 from torch import Tensor, nn
-from torch.nn.functional import glu, relu
+from torch.nn.functional import glu, pad, relu
 
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import Blocks
@@ -30,11 +30,21 @@ class AdaptorLayer(nn.Module):
     def _pooling(self, width: int) -> nn.Conv1d:
         return nn.Conv1d(width, 2 * width, self.kernel_size, self.stride, self.kernel_size // 2)
 
+    def _pooled_length(self, length: int) -> int:
+        return (length - self.kernel_size % 2) // self.stride + 1
+
+    def _pool(self, conv: nn.Conv1d, seqs: Tensor, layout: BatchLayout) -> Tensor:
+        length = seqs.size(1)
+        if length < self.kernel_size:
+            # On so short an input, torch's bfloat16 kernel for CPUs returns garbage gradients.
+            seqs = pad(seqs, (0, 0, 0, self.kernel_size - length))
+            layout = BatchLayout.of(seqs, list(layout.seq_lens))
+        return glu(convolve(conv, seqs, layout)[:, : self._pooled_length(length)])
+
     def forward(self, seqs: Tensor, layout: BatchLayout) -> tuple[Tensor, BatchLayout]:
-        residual = glu(convolve(self.residual_conv, self.residual_layer_norm(seqs), layout))
-        pooled = glu(convolve(self.self_attn_conv, self.self_attn_layer_norm(seqs), layout))
-        lengths = [(n - self.kernel_size % 2) // self.stride + 1 for n in layout.seq_lens]
-        layout = BatchLayout.of(pooled, lengths)
+        residual = self._pool(self.residual_conv, self.residual_layer_norm(seqs), layout)
+        pooled = self._pool(self.self_attn_conv, self.self_attn_layer_norm(seqs), layout)
+        layout = BatchLayout.of(pooled, [self._pooled_length(n) for n in layout.seq_lens])
         attended = self.self_attn(pooled, layout, pooled, layout, pooled, AttentionBiasCache())
         seqs = residual + self.dropout(attended)
         return seqs + self.dropout(self.ffn(self.ffn_layer_norm(seqs))), layout
