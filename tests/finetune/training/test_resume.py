@@ -9,6 +9,7 @@ import time
 import pytest
 
 from speech_finetune import FinetuneError
+from speech_telemetry import summarize
 
 from support import (
     COMMAND,
@@ -130,3 +131,5 @@ def test_two_ranks_under_torchrun_equal_one_that_accumulates(precision, bound, t
     for name in "train_loss", "grad_norm", "eval_loss":
         one = metric(tmp_path / "one", name)
         assert metric(tmp_path / "two", name) == pytest.approx(one, rel=bound)
+    counts = [summarize(tmp_path / run) for run in ("one", "two")]
+    assert [(one["steps"], one["samples"]) for one in counts] == [(4, 6), (4, 6)]

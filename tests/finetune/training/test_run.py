@@ -35,7 +35,7 @@ TEXT = {"text_decoder_frontend", "text_decoder", "final_proj", "text_encoder_fro
 def test_a_run_leaves_its_model_and_records(finished_run):
     assert {path.name for path in finished_run.iterdir()} == {
         *("model", "checkpoint.ckpt", "config.yaml", "run.json"),
-        *("metrics.csv", "curves.png", "tensorboard"),
+        *("metrics.csv", "curves.png", "tensorboard", "telemetry"),
     }
     assert json.loads((finished_run / "model" / "config.json").read_text())["format_version"] == 1
     assert (finished_run / "curves.png").read_bytes().startswith(b"\x89PNG")

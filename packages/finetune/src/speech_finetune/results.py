@@ -29,3 +29,5 @@ class TrainResult:
     initial_loss: float | None
     best_loss: float | None
     stopped_early: bool
+    telemetry: Path | None
+    """The folder for `speech_telemetry.summarize`, or None if telemetry was turned off."""

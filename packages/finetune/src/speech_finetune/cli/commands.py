@@ -10,8 +10,10 @@ from dataclasses import asdict
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
 from speech_finetune.results import Scores, TrainResult
+from speech_telemetry import TelemetryError, summarize
 
 _SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++"}
+_PHASES = {"startup": "start-up", "data": "waiting for data", "validation": "evaluation"}
 
 
 def is_first_rank() -> bool:
@@ -37,6 +39,7 @@ def _train(arguments: Namespace) -> None:
         print(
             f"The model is in {result.model}; the curves are in {result.model.parent}/curves.png."
         )
+        print(_speed(result), end="")
         print(_next_steps(result, arguments.eval, "LANG AUDIO..."))
 
 
@@ -55,6 +58,26 @@ def _outcome(result: TrainResult) -> str:
     return (
         f"{steps} The evaluation loss improved{start} to {result.best_loss:.4f}, "
         f"at step {result.best_step}."
+    )
+
+
+def _speed(result: TrainResult) -> str:
+    if result.telemetry is None:
+        return ""
+    try:
+        summary = summarize(result.telemetry)
+    except TelemetryError:
+        return ""  # It could not be written, and has said so.
+    if not summary["audio_seconds"]:
+        return ""
+    shares = sorted(summary["shares"].items(), key=lambda item: -item[1])
+    split = ", ".join(
+        f"{_PHASES.get(name, name)} {share:.0%}" for name, share in shares if share >= 0.005
+    )
+    return (
+        f"Speed: {summary['per_second']['audio_seconds']:.1f} s of audio a second, with "
+        f"{summary['padding_share']:.0%} padding. Of {summary['wall_seconds']:.0f} s: {split}.\n"
+        f"For more: speech-telemetry report {shlex.quote(str(result.telemetry))}\n"
     )
 
 
@@ -117,7 +140,11 @@ def _demo(arguments: Namespace) -> None:
         mark = "" if text == clip.spanish else f"  (should be: {clip.spanish})"
         print(f"{clip.audio.name}: {clip.english} -> {text}{mark}")
     audio = shlex.quote(str(next(iter(demo.translations)).audio))
-    print("\n" + _next_steps(demo.result, str(demo.held_out), f"{LANGUAGE} {audio}"))
+    print(
+        "\n"
+        + _speed(demo.result)
+        + _next_steps(demo.result, str(demo.held_out), f"{LANGUAGE} {audio}")
+    )
 
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {

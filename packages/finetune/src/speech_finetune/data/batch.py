@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speech_finetune.data.example import Example
+from speech_finetune.data.features import seconds_in
 from speech_finetune.data.sampler import Draw
 from speech_finetune.vocab import text, units
 
@@ -34,6 +35,8 @@ class Batch(NamedTuple):
     """The rows that have units."""
     lines: list[int]
     draw: Draw
+    seconds: float
+    """Of the recordings, before any augmentation."""
 
 
 def pad_features(features: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
@@ -49,6 +52,7 @@ def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw)
         unit_rows=list(unit_ids),
         lines=[example.row.line for example in examples],
         draw=draw,
+        seconds=sum(seconds_in(example.frames) for example in examples),
     )
 
 

@@ -17,6 +17,11 @@ def frame_count(samples: Samples) -> int:
     return (len(samples) - _WINDOW) // _HOP + 1
 
 
+def seconds_in(frames: int) -> float:
+    """The length of a clip with so many frames, to within 5 ms."""
+    return ((frames - 0.5) * _HOP + _WINDOW) / SAMPLE_RATE
+
+
 def filterbank(samples: Samples) -> Tensor:
     """Return (frames, 80) in float32, with each bin standardised over the clip."""
     waveform = torch.from_numpy(samples).unsqueeze(1)

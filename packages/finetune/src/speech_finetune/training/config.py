@@ -42,6 +42,7 @@ class RunConfig:
     eval_steps: int | None = None
     patience: int = 3
     checkpoint_minutes: float = 30.0
+    telemetry: bool = True
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     spec_augment: SpecAugment = field(default_factory=SpecAugment)

@@ -30,6 +30,7 @@ from speech_finetune.training.progress_bar import ProgressBar
 from speech_finetune.training.recorder import Recorder
 from speech_finetune.training.run_folder import RunFolder
 from speech_finetune.training.settings import as_plain_values, read_settings
+from speech_finetune.training.telemetry import build_telemetry
 from speech_finetune.training.trainer import (
     build_trainer,
     is_on,
@@ -38,6 +39,7 @@ from speech_finetune.training.trainer import (
     with_defaults,
 )
 from speech_precision import PrecisionError
+from speech_telemetry import OneLoggerCallback
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,8 @@ def run(
     config.trainer = with_defaults(config.trainer, EPOCHS_FROM_SCRATCH if from_scratch else EPOCHS)
     with _tidy_lightning():
         trainer = build_trainer(config, folder.path, folder.tensorboard)
+        # It times the start-up from here.
+        telemetry = build_telemetry(config, folder.telemetry, trainer.world_size)
         # The other ranks may start after the first has filled the folder.
         if trainer.is_global_zero:
             folder.check()
@@ -65,10 +69,12 @@ def run(
         folder.require_spared(Path(plan.source.name))
         if folder.is_continued:
             folder.require_same_run(plan.fixed(trainer.world_size))
-        return _train(trainer, plan, folder)
+        return _train(trainer, plan, folder, telemetry)
 
 
-def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
+def _train(
+    trainer: Trainer, plan: Plan, folder: RunFolder, telemetry: OneLoggerCallback
+) -> TrainResult:
     config = plan.config
     loaders = Loaders(trainer, config, plan.training, plan.evaluation)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
@@ -86,7 +92,7 @@ def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
         _describe(plan, folder)
     resumes = is_continued and folder.checkpoint.exists()
     history = History.read(folder.metrics) if resumes and folder.metrics.exists() else History()
-    best = BestModel(folder.model, model, plan.source, trainer)
+    best = BestModel(folder.model, model, plan.source, trainer, telemetry)
     recorder = Recorder(
         module,
         folder,
@@ -97,6 +103,8 @@ def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
     )
     checkpoint = folder.checkpoint if keeps_checkpoint else None
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if config.telemetry:
+        callbacks.insert(0, telemetry)
     callbacks += [recorder, Checkpoints(checkpoint, config.checkpoint_minutes)]
     if trainer.is_global_zero and is_on(config, "enable_progress_bar"):
         callbacks.append(ProgressBar(history))
@@ -136,6 +144,7 @@ def _train(trainer: Trainer, plan: Plan, folder: RunFolder) -> TrainResult:
         initial_loss=history.series("eval_loss").get(0),
         best_loss=best.loss,
         stopped_early=recorder.is_out_of_patience,
+        telemetry=folder.telemetry if config.telemetry else None,
     )
 
 

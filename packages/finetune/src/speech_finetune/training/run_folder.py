@@ -23,6 +23,7 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.curves = path / "curves.png"
         self.tensorboard = path / "tensorboard"
+        self.telemetry = path / "telemetry"
         self.skipped = path / "skipped.jsonl"
         self._record = path / "run.json"
 
@@ -99,6 +100,7 @@ class RunFolder:
             self.metrics,
             self.curves,
             self.tensorboard,
+            self.telemetry,
             self.skipped,
             self._record,
         ]

@@ -1,0 +1,31 @@
+"""Recording where a run's time goes."""
+
+from pathlib import Path
+
+from speech_finetune.data.batch import Batch
+from speech_finetune.training.config import RunConfig
+from speech_finetune.training.trainer import is_on
+from speech_telemetry import BatchCounts, OneLoggerCallback
+
+
+def build_telemetry(config: RunConfig, folder: Path, world_size: int) -> OneLoggerCallback:
+    """This writes nothing until the trainer starts."""
+    batches = world_size * config.trainer["accumulate_grad_batches"]
+    return OneLoggerCallback(
+        folder,
+        count_batch=_count,
+        global_batch_size=config.data.batch_size * batches,
+        saves_checkpoints=is_on(config, "enable_checkpointing"),
+    )
+
+
+def _count(batch: Batch) -> BatchCounts:
+    if batch.draw.is_filler:
+        return BatchCounts(0)
+    rows, width, _ = batch.features.shape
+    return BatchCounts(
+        samples=rows,
+        audio_seconds=batch.seconds,
+        padding_seconds=batch.seconds * (rows * width / sum(batch.frames) - 1),
+        tokens=len(batch.text.labels) + (len(batch.units.labels) if batch.units else 0),
+    )

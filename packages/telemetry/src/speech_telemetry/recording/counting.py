@@ -1,0 +1,134 @@
+"""Counting a batch whose layout nobody has described."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from speech_telemetry.counts import BatchCounts
+
+_AUDIO = (
+    "audio",
+    "audio_signal",
+    "input_signal",
+    "signal",
+    "source_audio",
+    "input_values",
+    "waveform",
+    "wav",
+    "speech",
+)
+_TOKENS = ("token", "target_token", "transcript", "target", "label", "text", "input_id")
+_LENGTHS = ("lens", "len", "lengths", "length")
+
+
+def count_batch(batch: Any, sample_rate: float) -> BatchCounts:
+    """docs/telemetry.md lists the layouts that this knows."""
+    parts = _named_parts(batch) or _nemo_parts(batch)
+    tokens = _tokens(parts)
+    for name in _present(_AUDIO, parts):
+        if sizes := _waveform_sizes(parts, name):
+            samples, real, padded = sizes
+            rate = _sample_rate(parts) or sample_rate
+            return BatchCounts(samples, real / rate, (padded - real) / rate, tokens)
+    rows = _leading_size(batch)
+    if rows is None:
+        raise TypeError(f"this {type(batch).__name__} holds no tensor")
+    return BatchCounts(rows, tokens=tokens)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def _named_parts(value: Any) -> dict[Any, Any]:
+    """The fields at any depth, by their own names. The outermost wins."""
+    fields = _fields(value) or {}
+    parts = dict(fields)
+    for part in fields.values():
+        if not isinstance(part, Tensor):
+            parts = _named_parts(part) | parts
+    return parts
+
+
+def _nemo_parts(batch: Any) -> dict[str, Any]:
+    """(signal, lengths, tokens, token lengths), which must not be taken for (inputs, labels)."""
+    if not (isinstance(batch, list | tuple) and len(batch) >= 2):
+        return {}
+    signal, lengths = batch[:2]
+    are_tensors = isinstance(signal, Tensor) and isinstance(lengths, Tensor)
+    if not (are_tensors and signal.ndim == 2 and lengths.shape == signal.shape[:1]):
+        return {}
+    if lengths.is_cuda or not len(lengths) or max(lengths.tolist()) != signal.size(1):
+        return {}
+    return dict(zip(("audio", "audio_lens", "tokens", "token_lens"), batch, strict=False))
+
+
+def _present(names: tuple[str, ...], parts: dict[Any, Any]) -> Iterator[str]:
+    return (form for name in names for form in (name, f"{name}s") if form in parts)
+
+
+def _lengths(parts: dict[Any, Any], stems: tuple[str, ...], rows: int) -> list[Any] | None:
+    for name in (stem + word for stem in stems for word in _LENGTHS):
+        value = parts.get(name)
+        lengths = value.tolist() if isinstance(value, Tensor) and value.ndim == 1 else value
+        if isinstance(lengths, list | tuple) and len(lengths) == rows:
+            return list(lengths)
+    return None
+
+
+def _waveform_sizes(parts: dict[Any, Any], name: str) -> tuple[int, float, float] | None:
+    """The clips, and their audio samples without and with padding."""
+    audio = parts[name]
+    if isinstance(audio, list | tuple) and audio and all(isinstance(a, Tensor) for a in audio):
+        total = sum(clip.size(-1) for clip in audio)
+        return (len(audio), total, total) if all(_is_waveform(a.shape) for a in audio) else None
+    if not (isinstance(audio, Tensor) and _is_waveform(audio.shape[1:])):
+        return None
+    rows, width = audio.size(0), audio.size(-1)
+    stems = (f"{name}_", f"{name.removesuffix('s').removesuffix('_signal')}_", "")
+    lengths = _lengths(parts, stems, rows)
+    mask = parts.get("attention_mask")
+    if lengths is None and isinstance(mask, Tensor) and mask.shape == audio.shape:
+        lengths = [int(mask.count_nonzero())]
+    if lengths and isinstance(lengths[0], float) and max(lengths) <= 1:
+        lengths = [share * width for share in lengths]  # SpeechBrain's are shares of the longest.
+    return rows, rows * width if lengths is None else min(sum(lengths), rows * width), rows * width
+
+
+def _is_waveform(shape: tuple[int, ...]) -> bool:
+    """With more than two channels, it is likelier to be features."""
+    return len(shape) == 1 or (len(shape) == 2 and shape[0] <= 2)
+
+
+def _sample_rate(parts: dict[Any, Any]) -> float | None:
+    rate = parts.get("sample_rate", parts.get("sampling_rate"))
+    if isinstance(rate, Tensor):
+        rate = rate.flatten().tolist()
+    return rate[0] if isinstance(rate, list | tuple) else rate
+
+
+def _tokens(parts: dict[Any, Any]) -> int:
+    for name in _present(_TOKENS, parts):
+        ids = parts[name]
+        if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point():
+            lengths = _lengths(parts, (f"{name}_", f"{name.removesuffix('s')}_"), len(ids))
+            return int((ids >= 0).sum() if lengths is None else sum(lengths))
+    return 0
+
+
+def _leading_size(value: Any) -> int | None:
+    if getattr(value, "ndim", 0):
+        return len(value)
+    fields = _fields(value)
+    if fields is None and not isinstance(value, list | tuple):
+        return None
+    sizes = (_leading_size(part) for part in (value if fields is None else fields.values()))
+    return next((size for size in sizes if size is not None), None)

@@ -1,0 +1,124 @@
+"""What a run is set up to do, from the arguments, the environment and the Trainer."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
+
+from speech_telemetry.errors import TelemetryError
+
+DEFAULT_RUN_NAME = "speech-run"
+DEFAULT_SAMPLE_RATE = 16000
+DEFAULT_INTERVAL = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """The callback's arguments, which win. None is for us to find out."""
+
+    run_name: str | None
+    global_batch_size: int | None
+    seq_length: int | None
+    sample_rate: int | None
+    saves_checkpoints: bool | None
+
+    def __post_init__(self) -> None:
+        for name in "global_batch_size", "seq_length", "sample_rate":
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and value > 0):
+                raise TelemetryError(f"{name} is {value!r}. Make it a whole number, 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    run_name: str
+    perf_tag: str
+    world_size: int
+    global_batch_size: int
+    seq_length: int
+    sample_rate: int
+    steps_target: int | None
+    samples_target: int | None
+    tokens_target: int | None
+    interval: int
+    validates: bool
+    tests: bool
+    saves_checkpoints: bool
+    saves_asynchronously: bool
+
+
+def describe(trainer: Trainer, given: Given) -> Description:
+    world_size = trainer.world_size
+    data, config = getattr(trainer, "datamodule", None), _at(trainer.lightning_module, "cfg")
+    whole = given.global_batch_size or _count(data, "global_batch_size")
+    per_rank = _count(data, "micro_batch_size") or _batch_size(_at(config, "train_ds"))
+    batch = whole or (per_rank or 0) * world_size or 1
+    # NeMo's other source for this, cfg.encoder.d_model, is a width.
+    seq_length = given.seq_length or _count(data, "seq_length")
+
+    steps = trainer.max_steps if trainer.max_steps > 0 else None
+    per_step = whole or (per_rank or 0) * world_size * trainer.accumulate_grad_batches
+    samples = steps * per_step if steps and per_step else None
+    name = (
+        given.run_name or _variable("EXP_NAME") or _variable("SLURM_JOB_NAME") or DEFAULT_RUN_NAME
+    )
+    version = _variable("PERF_VERSION_TAG") or "0.0.0"
+    savers = [one for one in getattr(trainer, "callbacks", []) if isinstance(one, Checkpoint)]
+    rates = (_count(owner, "sample_rate") for owner in (data, _at(config, "train_ds"), config))
+    return Description(
+        run_name=str(name),
+        perf_tag=f"{name}_{version}_bf{batch}_se{seq_length or 1}_ws{world_size}",
+        world_size=world_size,
+        global_batch_size=batch,
+        seq_length=seq_length or 1,
+        sample_rate=given.sample_rate or next(filter(None, rates), DEFAULT_SAMPLE_RATE),
+        steps_target=steps,
+        samples_target=samples,
+        tokens_target=samples * seq_length if samples and seq_length else None,
+        interval=_count(trainer, "log_every_n_steps") or DEFAULT_INTERVAL,
+        # An interval that is a time leaves the attribute unset.
+        validates=trainer.state.fn == "validate"
+        or (trainer.enable_validation and getattr(trainer, "val_check_interval", 1) != 0),
+        tests=trainer.state.fn == "test",
+        saves_checkpoints=bool(savers)
+        if given.saves_checkpoints is None
+        else given.saves_checkpoints,
+        saves_asynchronously=isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
+        or any(_at(owner, "async_save") for owner in (trainer.strategy, *savers)),
+    )
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _at(owner: Any, name: str) -> Any:
+    try:
+        return owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
+    except Exception:  # An interpolation or a property that has no value yet.
+        return None
+
+
+def _positive(value: Any) -> int | None:
+    try:
+        return int(value) if int(value) > 0 else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _count(owner: Any, name: str) -> int | None:
+    return _positive(_at(owner, name))
+
+
+def _batch_size(dataset: Any) -> int | None:
+    if size := _count(dataset, "batch_size"):
+        return size
+    buckets = _at(dataset, "bucket_batch_size")
+    try:
+        return _positive(sum(buckets) / len(buckets))
+    except Exception:  # Absent, empty, or one number for all buckets.
+        return _positive(buckets)

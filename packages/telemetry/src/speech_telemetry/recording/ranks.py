@@ -1,0 +1,84 @@
+"""Bringing every rank's figures to the first."""
+
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from speech_telemetry.errors import Warnings
+
+
+class Tally(NamedTuple):
+    samples: int = 0
+    audio_seconds: float = 0.0
+    padding_seconds: float = 0.0
+    tokens: int = 0
+    uncounted_batches: int = 0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
+
+
+class RankFigures(NamedTuple):
+    tallies: list[Tally]
+    """One for each step since the last exchange."""
+    data_seconds: float
+    forward_seconds: float
+    host_bytes: int
+    cuda_bytes: int
+
+
+class Exchange:
+    """Uses a gloo group of its own, so it neither waits for a GPU nor disturbs DDP's messages."""
+
+    def __init__(self, rank: int, world_size: int, warnings: Warnings) -> None:
+        self._rank, self._world_size, self._warnings = rank, world_size, warnings
+        self._group = None
+        if world_size > 1:
+            try:
+                self._group = dist.new_group(backend="gloo")
+            except Exception as error:
+                self._give_up(error)
+
+    def gather(self, mine: RankFigures) -> list[RankFigures]:
+        """Every rank must call this at the same point. Only the first gets the others' figures."""
+        if self._group is None:
+            return [mine]
+        everyone = [mine] * self._world_size
+        try:
+            dist.gather_object(mine, everyone if self._rank == 0 else None, 0, self._group)
+        except Exception as error:
+            self._give_up(error)
+            return [mine]
+        return everyone
+
+    def close(self) -> None:
+        if self._group is not None:
+            with suppress(Exception):  # The program may have destroyed every group already.
+                dist.destroy_process_group(self._group)
+            self._group = None
+
+    def _give_up(self, error: Exception) -> None:
+        self.close()
+        self._warnings.once("reaching the other ranks", error, "Only rank 0 is counted from now.")
+
+
+def peak_host_bytes() -> int:
+    """Of this process, without its loader's workers. 0 where the system does not tell."""
+    with suppress(OSError):
+        # On Linux, getrusage would include the peak of the process that started this one.
+        if peak := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            return int(peak[1]) * 1024
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 0
+
+
+def peak_cuda_bytes(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0

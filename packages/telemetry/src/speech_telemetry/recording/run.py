@@ -1,0 +1,205 @@
+"""One call of `fit`, `validate` or `test`, on one rank."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from speech_telemetry.counts import BatchCounts
+from speech_telemetry.errors import Warnings
+from speech_telemetry.recording import ranks
+from speech_telemetry.recording.clocks import clock_for
+from speech_telemetry.recording.ranks import Exchange, RankFigures, Tally
+from speech_telemetry.recording.reporter import Reporter
+from speech_telemetry.recording.session import Session
+from speech_telemetry.recording.timeline import FORWARD, Action, Timeline
+
+_MOST_STEPS_UNWRITTEN = 50
+_MOST_SECONDS_UNWRITTEN = 5.0
+
+
+class Run:
+    """Every rank keeps a timeline and counts. Only the first has a `reporter`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        reporter: Reporter | None,
+        count: Callable[[Any], BatchCounts],
+        warnings: Warnings,
+        *,
+        start: float,
+        interval: int,
+    ) -> None:
+        self._trainer, self._reporter = trainer, reporter
+        self._count, self._warnings = count, warnings
+        self._is_alone = trainer.world_size == 1
+        self._interval = min(interval, _MOST_STEPS_UNWRITTEN)
+        self._exchange = Exchange(trainer.global_rank, trainer.world_size, warnings)
+        self.timeline = Timeline(clock_for(trainer.strategy.root_device), start)
+        self.is_training = False
+        self.step = self.samples = 0
+        """Since training first began. Only on rank 0 do the samples include the other ranks'."""
+        self._batch: Tally | None = None
+        self._in_step = Tally()
+        self._unsent: list[Tally] = []
+        self._batches = 0
+        self._written_at = time.monotonic()
+        self._step_seconds = self._validation_batch_start = 0.0
+        self._outer_phases: list[str] = []
+        self.timeline.note(self._report_progress)
+
+    def start_training(self, samples: int) -> None:
+        self.is_training = True
+        step = self._trainer.global_step
+        self.step, self.samples = step, samples
+        self.timeline.switch("other", self._with(lambda r, at: r.start_training(at, step, samples)))
+        self.timeline.note(self._report_progress)
+
+    def count(self, batch: Any) -> None:
+        try:
+            counts = BatchCounts(0) if batch is None else self._count(batch)
+            seconds = float(counts.audio_seconds), float(counts.padding_seconds)
+            self._batch = Tally(int(counts.samples), *seconds, int(counts.tokens))
+            if not all(0 <= value < math.inf for value in self._batch):
+                raise ValueError(f"{counts} is not made of counts")
+        except Exception as error:
+            self._batch = Tally(uncounted_batches=1)
+            remedy = "Such batches are left out; pass a count_batch that returns their BatchCounts."
+            self._warnings.once("counting a batch", error, remedy)
+
+    def end_batch(self, batch: Any) -> None:
+        self.timeline.switch("other")
+        if self._batch is None:  # The module has taken it from the loader by itself.
+            self.count(batch)
+        self._close_steps()
+        self._batch = None
+        self._batches += 1
+        if self._is_due() or self._is_overdue():
+            self._write()
+
+    def end_training(self) -> None:
+        self.is_training = False
+        self._write(is_last=True)
+        self.timeline.switch("other", self._telling(Session.end_training))
+
+    def enter(self, phase: str, method: Callable[..., None] | None = None, *more: Any) -> None:
+        """Interrupt the present phase until `leave`. `method` is `Session`'s."""
+        self._outer_phases.append(self.timeline.phase)
+        self.timeline.switch(phase, method and self._telling(method, *more))
+
+    def leave(self, method: Callable[..., None] | None = None, *more: Any) -> None:
+        phase = self._outer_phases.pop()
+        if self.timeline.phase in ("validation", "test") and self._trainer.state.fn != "fit":
+            phase = "other" if phase == "startup" else phase
+        self.timeline.switch(phase, method and self._telling(method, *more))
+        if self._is_overdue():
+            self._write()
+
+    def start_validation_batch(self) -> None:
+        self.timeline.note(lambda at: setattr(self, "_validation_batch_start", at))
+
+    def end_validation_batch(self) -> None:
+        def report(reporter: Reporter, at: float) -> None:
+            reporter.tell(Session.validation_batch, self._validation_batch_start, at)
+
+        self.timeline.note(self._with(report))
+        if self._is_overdue():
+            self._write()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Every rank comes here, as Lightning requires."""
+        self._close_unseen_steps()
+        self._write()
+        step, has_succeeded = self._trainer.global_step, False
+        self.enter("checkpoints", Session.start_save, step)
+        self.timeline.catch_up(wait=True)  # Saving waits for the device anyway.
+        try:
+            yield
+            has_succeeded = True
+        finally:
+            self.leave(Session.end_save, step, has_succeeded)
+            self.timeline.note(self._report_progress)
+
+    def close(self, error: BaseException | None) -> None:
+        # After a fault, the other ranks may be anywhere, so waiting for them could hang.
+        with suppress(RuntimeError):  # The fault may have been the device's.
+            self.timeline.switch("other")
+            self._close_unseen_steps()
+            if error is None or self._is_alone:
+                self.timeline.catch_up(wait=True)
+                self._send(is_last=self.is_training)
+            self.timeline.catch_up(wait=True)
+        self._exchange.close()
+        if self._reporter is not None:
+            self._reporter.close(time.perf_counter(), self.timeline.seconds, *_outcome(error))
+
+    def _close_unseen_steps(self) -> None:
+        """An earlier callback may save, or fail, before our hook sees the batch end."""
+        if self.is_training and self._trainer.global_step != self.step:
+            self._close_steps()
+
+    def _close_steps(self) -> None:
+        self._in_step, self._batch = self._in_step.plus(self._batch or Tally()), Tally()
+        steps, self.step = self._trainer.global_step - self.step, self._trainer.global_step
+        if steps > 0:
+            # With several optimizers, one batch makes several steps.
+            self._unsent += [self._in_step, *[Tally()] * (steps - 1)]
+            self._in_step = Tally()
+            self.timeline.note(self._with(lambda reporter, at: self._time(reporter, at, steps)))
+
+    def _time(self, reporter: Reporter, end: float, steps: int) -> None:
+        seconds = self.timeline.seconds
+        total = seconds["data"] + seconds["compute"] + seconds[FORWARD]
+        each, self._step_seconds = (total - self._step_seconds) / steps, total
+        for later in reversed(range(steps)):
+            reporter.step(end - later * each, each)
+
+    def _is_due(self) -> bool:
+        """Ranks must agree on this, and only their batches are sure to be in step."""
+        steps, extra = divmod(self._batches, self._trainer.accumulate_grad_batches)
+        # After 1, 2, 4, ... steps too, so that a run that dies young leaves some figures.
+        is_early = steps < self._interval and steps.bit_count() == 1
+        return not extra and (is_early or steps % self._interval == 0)
+
+    def _is_overdue(self) -> bool:
+        return self._is_alone and time.monotonic() - self._written_at > _MOST_SECONDS_UNWRITTEN
+
+    def _write(self, *, is_last: bool = False) -> None:
+        self._send(is_last)
+        self.timeline.note(self._report_progress)
+        self._written_at = time.monotonic()
+
+    def _send(self, is_last: bool) -> None:
+        if is_last:
+            self._unsent.append(self._in_step)
+            self._in_step = Tally()
+            self.timeline.note(self._with(lambda reporter, at: reporter.remainder()))
+        seconds, device = self.timeline.seconds, self._trainer.strategy.root_device
+        memory = ranks.peak_host_bytes(), ranks.peak_cuda_bytes(device)
+        mine = RankFigures(self._unsent, seconds["data"], seconds[FORWARD], *memory)
+        everyone, self._unsent = self._exchange.gather(mine), []
+        if self._reporter is not None:
+            self.samples += self._reporter.receive(everyone)
+
+    def _report_progress(self, at: float) -> None:
+        if self._reporter is not None:
+            self._reporter.progress(at, self.timeline.seconds)
+
+    def _with(self, action: Callable[[Reporter, float], None]) -> Action:
+        reporter = self._reporter
+        return lambda at: None if reporter is None else action(reporter, at)
+
+    def _telling(self, method: Callable[..., None], *more: Any) -> Action:
+        return self._with(lambda reporter, at: reporter.tell(method, at, *more))
+
+
+def _outcome(error: BaseException | None) -> tuple[str, str]:
+    if error is None:
+        return "finished", ""
+    status = "failed" if isinstance(error, Exception) else "interrupted"
+    return status, f"{type(error).__name__}: {error}".removesuffix(": ")[:1000]

@@ -1,0 +1,1 @@
+"""Reading what was recorded. Nothing here imports torch or OneLogger."""

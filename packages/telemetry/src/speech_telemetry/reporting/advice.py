@@ -1,0 +1,45 @@
+"""What to try, for each figure that is larger than it need be. The limits are rules of thumb."""
+
+from typing import Any
+
+_BY_PHASE = {
+    "data": (0.1, "Waiting for data", "Add loader workers, or cache what they compute."),
+    "validation": (0.2, "Validation", "Validate less often, or on fewer examples."),
+    "checkpoints": (0.1, "Checkpointing", "Save less often, or to a faster disk."),
+    "startup": (0.3, "Start-up", "It matters less in a longer run."),
+    "other": (0.15, "Work between steps", "Look at the callbacks and loggers."),
+}
+_MOST_PADDING = 0.2
+_MOST_LAG = 0.05
+"""Of the time spent in steps."""
+
+
+def own_seconds(rank: dict[str, Any]) -> float:
+    """Ranks wait for each other in the backward pass, so only the time before it can differ."""
+    return float(rank["data_seconds"] + rank["forward_seconds"])
+
+
+def advise(summary: dict[str, Any]) -> list[str]:
+    """The largest loss comes first."""
+    if not summary["steps"]:
+        return []
+    shares, found = summary["shares"], []
+    for phase, (limit, subject, remedy) in _BY_PHASE.items():
+        if shares[phase] > limit:
+            found.append(
+                (shares[phase], f"{subject} takes {shares[phase]:.0%} of the time. {remedy}")
+            )
+    if (padding := summary["padding_share"] or 0) > _MOST_PADDING:
+        text = f"Padding is {padding:.0%} of the audio. Batch clips of similar length together."
+        found.append((padding * shares["compute"], text))
+    if summary["ranks"]:
+        fastest, *_, slowest = sorted(summary["ranks"] * 2, key=own_seconds)
+        lag = own_seconds(slowest) - own_seconds(fastest)
+        if lag > _MOST_LAG * (summary["seconds"]["data"] + summary["seconds"]["compute"]):
+            is_loader = slowest["data_seconds"] - fastest["data_seconds"] > lag / 2
+            cause = "its data loader" if is_loader else "its device, and the size of its batches"
+            text = (
+                f"Rank {slowest['rank']} keeps the others waiting for {lag:.1f} s. Check {cause}."
+            )
+            found.append((lag / (summary["wall_seconds"] or 1), text))
+    return [text for _, text in sorted(found, reverse=True)]

@@ -1,0 +1,75 @@
+"""The report's figures. docs/telemetry.md describes each one."""
+
+import math
+import os
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from speech_telemetry.record import FORMAT_VERSION, PHASES, Progress
+from speech_telemetry.reporting.advice import advise, own_seconds
+from speech_telemetry.reporting.reading import Recording, read_recording
+
+_COUNTS = ("steps", "samples", "audio_seconds", "tokens")
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def summarize(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """What `speech-telemetry report --json` prints, for every run that `folder` records."""
+    return summary_of(read_recording(Path(folder).expanduser()))
+
+
+def summary_of(recording: Recording) -> dict[str, Any]:
+    runs = [run.progress for run in recording.runs]
+    totals = _totals(runs)
+    seconds, wall = totals["seconds"], totals["wall_seconds"]
+    stepping = seconds["data"] + seconds["compute"]
+    padding = sum(run.padding_seconds for run in runs)
+    steps = sorted(chain.from_iterable(run.step_seconds for run in recording.runs))
+    ranks = _ranks(runs)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        **totals,
+        "shares": {phase: seconds[phase] / wall if wall else 0.0 for phase in PHASES},
+        "per_second": {name: totals[name] / stepping if stepping else 0.0 for name in _COUNTS},
+        "step_seconds": {
+            name: steps[math.ceil(len(steps) * percent / 100) - 1] if steps else None
+            for name, percent in _PERCENTILES.items()
+        },
+        "padding_share": padding / (padding + totals["audio_seconds"])
+        if totals["audio_seconds"]
+        else None,
+        "peak_host_bytes": max(chain([0], *(run.rank_host_bytes for run in runs))) or None,
+        "peak_cuda_bytes": max(chain([0], *(run.rank_cuda_bytes for run in runs))) or None,
+        "ranks": ranks,
+        "slowest_rank": max(ranks, key=own_seconds)["rank"] if ranks else None,
+        "uncounted_batches": sum(run.uncounted_batches for run in runs),
+        "unreadable_lines": recording.unreadable_lines,
+        "runs": [
+            {name: getattr(run, name) for name in ("stage", "status", "error", "first_step")}
+            | _totals([run])
+            for run in runs
+        ],
+    }
+    return summary | {"advice": advise(summary)}
+
+
+def _totals(runs: list[Progress]) -> dict[str, Any]:
+    seconds = {phase: sum(getattr(run, f"{phase}_seconds") for run in runs) for phase in PHASES}
+    counts = {name: sum(getattr(run, name) for run in runs) for name in _COUNTS}
+    return counts | {"wall_seconds": sum(seconds.values()), "seconds": seconds}
+
+
+def _ranks(runs: list[Progress]) -> list[dict[str, Any]]:
+    """Only the runs with as many ranks as the last one that trained can be compared."""
+    trained = [run for run in runs if run.steps and run.rank_data_seconds]
+    count = len(trained[-1].rank_data_seconds) if trained else 0
+    alike = [run for run in trained if len(run.rank_data_seconds) == count]
+    return [
+        {
+            "rank": rank,
+            "data_seconds": sum(run.rank_data_seconds[rank] for run in alike),
+            "forward_seconds": sum(run.rank_forward_seconds[rank] for run in alike),
+        }
+        for rank in range(count)
+    ]
