@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from speech_telemetry import OneLoggerCallback
@@ -42,6 +43,8 @@ def faulty_ranks(folder):
         trainer_for(folder, failing, devices=2, log_every_n_steps=2).fit(Model(), loader())
     except LookupError:
         trainer_for(folder, devices=2).fit(Model(), loader())
+    groups = torch.distributed.get_pg_count()
+    assert groups == 2, f"Three runs must share one group beside the default, but made {groups}."
 
 
 def killed(folder):

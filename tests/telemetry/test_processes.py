@@ -37,7 +37,7 @@ def launch(launcher, program, folder):
         return {process.wait(timeout=240) for process in processes}, log.read_text()
     finally:
         for process in processes:
-            process.terminate()
+            process.kill()  # Under SLURM, Lightning ignores SIGTERM.
 
 
 @pytest.mark.parametrize("launcher", ["lightning", "torchrun", "slurm"])

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,12 +36,16 @@ class RankFigures(NamedTuple):
 class Exchange:
     """Uses a gloo group of its own, so it neither waits for a GPU nor disturbs DDP's messages."""
 
+    _shared: "weakref.ref[dist.ProcessGroup] | None" = None
+    """Every run uses one group, which torch keeps until the program destroys its own. Destroying
+    it just after a message can deadlock, since gloo's thread needs the GIL to free the message."""
+
     def __init__(self, rank: int, world_size: int, warnings: Warnings) -> None:
         self._rank, self._world_size, self._warnings = rank, world_size, warnings
         self._group = None
         if world_size > 1:
             try:
-                self._group = dist.new_group(backend="gloo")
+                self._group = self._shared_group()
             except Exception as error:
                 self._give_up(error)
 
@@ -57,10 +62,17 @@ class Exchange:
         return everyone
 
     def close(self) -> None:
-        if self._group is not None:
-            with suppress(Exception):  # The program may have destroyed every group already.
-                dist.destroy_process_group(self._group)
-            self._group = None
+        self._group = None
+
+    @classmethod
+    def _shared_group(cls) -> dist.ProcessGroup:
+        if cls._shared is not None and (group := cls._shared()) is not None:
+            with suppress(ValueError, RuntimeError):  # For a group that has been destroyed.
+                dist.get_backend(group)
+                return group
+        created: dist.ProcessGroup = dist.new_group(backend="gloo")
+        cls._shared = weakref.ref(created)
+        return created
 
     def _give_up(self, error: Exception) -> None:
         self.close()
