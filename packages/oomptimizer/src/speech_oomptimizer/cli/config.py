@@ -1,0 +1,41 @@
+"""A run's YAML file. It supplies values only: the class comes from the command line."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from speech_oomptimizer.errors import OomptimizerError, described
+from speech_oomptimizer.files import lines_of
+
+
+def read_config(path: Path | None) -> DictConfig:
+    if path is None:
+        return OmegaConf.create()
+    text = "".join(lines_of(path))
+    try:
+        is_mapping = isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None)
+        config = OmegaConf.create(text) if is_mapping else None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or described(error)
+        advice = "Indent with plain spaces" if {"\t", "\xa0"} & set(text) else "Correct it"
+        raise OomptimizerError(f"{place}: not valid YAML ({problem}). {advice}.") from error
+    if not isinstance(config, DictConfig):
+        raise OomptimizerError(f"{path}: expected names with values. Is this the right file?")
+    for key in config:
+        if "\xa0" in str(key):
+            raise OomptimizerError(f"{path}: {key!r} has no-break spaces. Use plain ones.")
+    return config
+
+
+def value_of(config: DictConfig, key: str, path: Path | None) -> Any:
+    try:
+        return OmegaConf.select(config, key)
+    except OmegaConfBaseException as error:
+        raise OomptimizerError(
+            f"{path}: {key} has no value ({described(error)}). Give it one."
+        ) from error

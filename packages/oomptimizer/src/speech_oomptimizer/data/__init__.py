@@ -1,0 +1,1 @@
+"""From the lengths in a corpus to bins, and from a profile to batches."""

@@ -1,0 +1,1 @@
+"""Measuring memory on CUDA, on a CPU, or on fake tensors."""

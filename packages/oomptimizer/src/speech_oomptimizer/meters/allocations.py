@@ -1,0 +1,60 @@
+"""Every allocation of a step, from torch's profiler. It sees the scratch space inside kernels, and
+unlike a dispatch mode it does not change which kernels run."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.autograd.profiler import profile
+
+from speech_oomptimizer.errors import OomptimizerError
+
+_OPERATORS = ("aten::", "autograd::engine")
+
+
+def require_free_profiler() -> None:
+    if torch._C._autograd._profiler_enabled():
+        raise OomptimizerError(
+            "torch's profiler is running, and the probes need it. Profile before you start it."
+        )
+
+
+def growth_during(step: Callable[[], None], device_type: str) -> dict[str, int]:
+    """Run `step`, and return how far memory had grown at each of its points."""
+    # Or the profiler's library prints notes on every start, and errors about absent GPUs.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    with profile(use_kineto=True, profile_memory=True) as profiler:
+        step()
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+
+    growth, grown = {"start": 0}, 0
+    seen: Counter[str] = Counter()
+    for operator, changes in _by_operator(events, device_type):
+        seen[operator] += 1
+        if changes:
+            name = f"{operator}#{seen[operator]}"
+            totals = list(accumulate(changes, initial=grown))[1:]
+            growth[name], grown = max(totals), totals[-1]
+            # A kernel may allocate otherwise at another size, and then only its peak compares.
+            for place, (change, total) in enumerate(zip(changes, totals, strict=True)):
+                if change > 0 and len(changes) > 1:
+                    growth[f"{name}:{place}/{len(changes)}"] = total
+    return growth
+
+
+def _by_operator(events: list[Any], device_type: str) -> Iterator[tuple[str, list[int]]]:
+    """Yield each outermost operator, with the bytes taken and freed until the next one."""
+    operator, ends_at = "", 0
+    changes: list[int] = []
+    for event in events:
+        name = event.name()
+        if name == "[memory]":
+            if event.device_type().name.lower() == device_type:
+                changes.append(event.nbytes())
+        elif event.start_ns() >= ends_at and name.startswith(_OPERATORS):
+            yield operator, changes
+            operator, ends_at, changes = name, event.start_ns() + event.duration_ns(), []
+    yield operator, changes

@@ -1,0 +1,76 @@
+"""An estimate of tensor bytes, from a step that runs on fake tensors."""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from speech_oomptimizer.meters.fakes import Fakes
+from speech_oomptimizer.meters.meter import Meter, Reading
+from speech_oomptimizer.meters.storages import storages_of, tensors_in
+
+
+class DryMeter(Meter):
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._ledger = _Ledger()
+        with self._ledger:
+            yield
+
+    def read(self, step: Callable[[], None], model: nn.Module) -> Reading:
+        gc.collect()
+        self._ledger.note(list(tensors_in(model)))
+        self._ledger.restart()
+        step()
+        return Reading(self._ledger.bytes_at, max(self._ledger.bytes_at.values()))
+
+
+class _Ledger(TorchDispatchMode):
+    """Adds up the storages that are alive after each operator."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fakes = Fakes()
+        self._sizes: dict[int, int] = {}
+        self._total = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self.bytes_at = {"start": self._total}
+        self._seen: Counter[OpOverload] = Counter()
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **(kwargs or {}))
+        result = self._fakes.run(func, args, kwargs or {})
+        if not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.resize_:
+            self.note(result)
+        self._seen[func] += 1
+        self.bytes_at[f"{func}#{self._seen[func]}"] = self._total
+        return result
+
+    def note(self, tensors: Any) -> None:
+        for leaf in tree_leaves(tensors):
+            if isinstance(leaf, Tensor) and leaf.device.type == "cpu":
+                for storage in storages_of(leaf):
+                    self._note(storage)
+
+    def _note(self, storage: UntypedStorage) -> None:
+        key = storage._cdata
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key).atexit = False
+        self._total += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+
+    def _forget(self, key: int) -> None:
+        self._total -= self._sizes.pop(key)

@@ -1,0 +1,25 @@
+"""Finding a model's tensors, and the memory behind a tensor."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_in(model: nn.Module) -> Iterator[Tensor]:
+    """Parameters and buffers, and also the tensors that modules keep as plain attributes."""
+    for module in model.modules():
+        yield from (leaf for leaf in tree_leaves(vars(module)) if isinstance(leaf, Tensor))
+
+
+def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
+    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor.
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from storages_of(inner)
+    elif tensor.is_sparse:
+        yield tensor._indices().untyped_storage()
+        yield tensor._values().untyped_storage()
+    elif tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+        yield tensor.untyped_storage()

@@ -1,0 +1,77 @@
+"""A model of our own to train, so that the caller's stays as it is."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import Precision
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from speech_oomptimizer.errors import OomptimizerError, described
+from speech_oomptimizer.meters.storages import tensors_in
+from speech_oomptimizer.probing.settings import Model, Settings
+
+
+@contextmanager
+def sparing_the_caller(model: Model, device: torch.device) -> Iterator[None]:
+    """Restore the random state afterwards. A model on the GPU waits on the CPU meanwhile."""
+    devices = {p.device for p in model.parameters()} if isinstance(model, nn.Module) else set()
+    in_the_way = model if isinstance(model, nn.Module) and device.type == "cuda" else None
+    if devices != {device}:
+        in_the_way = None
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        if in_the_way is not None:
+            in_the_way.cpu()
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if in_the_way is not None:
+            in_the_way.to(device)
+
+
+def own_copy(model: Model, settings: Settings) -> tuple[LightningModule, str | Precision]:
+    """Plugins have state too, and may refer to the model's modules."""
+    built = model if isinstance(model, nn.Module) else model()
+    if not isinstance(built, LightningModule):
+        raise OomptimizerError(
+            f"The model is a {type(built).__name__}. Make it a lightning.pytorch.LightningModule."
+        )
+    tensors = list(tensors_in(built))
+    if not settings.dry_run and any(tensor.is_meta for tensor in tensors):
+        if settings.strategy != "fsdp2":
+            raise OomptimizerError("The model is on the meta device. That suits only a dry run.")
+    elif built is model or any(tensor.is_meta for tensor in tensors):
+        stand_ins: dict[int, Any] = {
+            id(tensor): _stand_in(tensor)
+            for tensor in tensors
+            if (settings.dry_run or not tensor.is_leaf) and not nn.parameter.is_lazy(tensor)
+        }
+        try:
+            return copy.deepcopy((built, settings.precision), stand_ins)
+        except (TypeError, RuntimeError, RecursionError) as error:
+            raise OomptimizerError(
+                f"{type(built).__name__} cannot be copied ({described(error)}). "
+                "Pass a function that builds it instead."
+            ) from error
+    return built, copy.deepcopy(settings.precision)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """In a dry run, a large tensor comes out fake, and needs no values."""
+    with torch.no_grad():
+        other = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if tensor.is_meta:
+            other.zero_()
+        elif not isinstance(other, FakeTensor):
+            other.copy_(tensor)
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(other, tensor.requires_grad) if is_parameter else other

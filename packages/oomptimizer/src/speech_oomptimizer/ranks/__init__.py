@@ -1,0 +1,1 @@
+"""Probing on several ranks, each in a process that can be stopped."""

@@ -1,0 +1,1 @@
+"""Finding a batch size from probes. Nothing here imports torch."""
