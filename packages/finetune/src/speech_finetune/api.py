@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from speech_finetune._startup import quick_imports
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
 from speech_finetune.results import Scores, TrainResult
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 PathLike = str | os.PathLike[str]
 
@@ -38,7 +41,8 @@ def train(
         from speech_finetune.training.run import run
         from speech_finetune.training.run_folder import RunFolder
 
-    with _explain_out_of_memory("Lower data.batch_size or data.max_batch_frames, or freeze parts."):
+    remedy = "Set data.batch_size=auto, lower it or data.max_batch_frames, or freeze parts."
+    with _explain_out_of_memory(remedy):
         return run(
             _model_name(model),
             user_path(train),
@@ -110,6 +114,19 @@ def translate(
             beam_size=beam_size,
             device=device,
         )
+
+
+def profiling_module(
+    model: PathLike, mode: str = "SPEECH_TO_TEXT", freeze: Sequence[str] = ()
+) -> "LightningModule":
+    """Return `model` with random weights, as speech-oomptimizer takes it. No weights are fetched.
+
+    A bucket's output length counts text ids, or units in the modes that train them.
+    """
+    with quick_imports():
+        from speech_finetune.training.worst_case import untrained_module
+
+    return untrained_module(_model_name(model), mode, freeze)
 
 
 def _model_name(model: PathLike) -> str:

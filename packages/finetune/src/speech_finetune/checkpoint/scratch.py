@@ -12,6 +12,8 @@ from speech_finetune.vocab.vocabulary import Vocabulary
 
 ARCHITECTURES = {"nano": NANO, "nano_v2": NANO_V2}
 _MAX_MERGES = 1000
+USUAL_TEXT_VOCAB_SIZE = _MAX_MERGES + 100
+"""With an alphabet and a few tags, for sizing a model before there is any data."""
 _NUM_UNITS = 10000  # As many as Meta's unit extractor gives.
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from speech_finetune.checkpoint import assembly, folder, released, scratch
-from speech_finetune.checkpoint.cards import open_card
+from speech_finetune.checkpoint.cards import card_architecture, open_card
 from speech_finetune.checkpoint.download import hub_file
 from speech_finetune.checkpoint.huggingface import open_transformers
 from speech_finetune.checkpoint.meta import read_meta_weights
@@ -36,6 +36,13 @@ def open_model(name: str, overlay: Path | None = None) -> ModelSource:
     first = Architecture.text_first_position
     architecture = replace(source.architecture, text_first_position=first)
     return replace(source, architecture=architecture, overlay=overlay)
+
+
+def architecture_of(name: str) -> Architecture:
+    """For a released or an untrained model, this needs no file."""
+    if name in scratch.ARCHITECTURES:
+        return replace(scratch.ARCHITECTURES[name], text_vocab_size=scratch.USUAL_TEXT_VOCAB_SIZE)
+    return card_architecture(name) if name in released.MODELS else _open(name).architecture
 
 
 def load_model(source: ModelSource) -> UnitY:

@@ -35,20 +35,28 @@ class BatchLimits:
         return self.size if self.frames is None else max(1, min(self.size, self.frames // longest))
 
 
+class Bucket(NamedTuple):
+    """Examples of similar length, with how many of them fit in a batch."""
+
+    indices: list[int]
+    size: int
+
+
+Grouping = BatchLimits | Sequence[Bucket]
+"""Limits from which to form buckets, or the buckets themselves, with the longest first."""
+
+
 def batches_by_length(frames: Sequence[int], limits: BatchLimits) -> list[list[int]]:
     """The longest come first, so that a lack of memory shows at once."""
     return [indices for indices, _ in _buckets(frames, limits, batches_each=1)]
 
 
-def _buckets(
-    frames: Sequence[int], limits: BatchLimits, batches_each: int
-) -> Iterator[tuple[list[int], int]]:
-    """Yield examples of similar length, with how many of them fit in a batch."""
+def _buckets(frames: Sequence[int], limits: BatchLimits, batches_each: int) -> Iterator[Bucket]:
     order = sorted(range(len(frames)), key=lambda index: -frames[index])
     start = 0
     while start < len(order):
         size = limits.clips(frames[order[start]])
-        yield order[start : start + size * batches_each], size
+        yield Bucket(order[start : start + size * batches_each], size)
         start += size * batches_each
 
 
@@ -58,10 +66,17 @@ def _fill(batches: Sequence[Sequence[int]], multiple: int, shortest: int) -> lis
 
 
 def evaluation_draws(
-    examples: Sequence[Example], limits: BatchLimits, rank: int = 0, world_size: int = 1
+    examples: Sequence[Example], grouping: Grouping, rank: int = 0, world_size: int = 1
 ) -> list[Draw]:
     """Over all ranks, each example comes exactly once."""
-    batches = batches_by_length([example.frames for example in examples], limits)
+    if isinstance(grouping, BatchLimits):
+        batches = batches_by_length([example.frames for example in examples], grouping)
+    else:
+        batches = [
+            indices[start : start + size]
+            for indices, size in grouping
+            for start in range(0, len(indices), size)
+        ]
     return _fill(batches, world_size, shortest=batches[-1][-1])[rank::world_size]
 
 
@@ -75,7 +90,7 @@ class TrainingSampler:
     def __init__(
         self,
         examples: Sequence[Example],
-        limits: BatchLimits,
+        grouping: Grouping,
         *,
         seed: int,
         accumulation: int = 1,
@@ -89,10 +104,11 @@ class TrainingSampler:
         self._rank, self._world_size = rank, world_size
         self._next_update = next_update
         self._batches_in_update = accumulation * world_size
-        batches_each = max(_FEWEST_BATCHES_IN_BUCKET, len(examples) // limits.size // _MOST_BUCKETS)
+        if isinstance(grouping, BatchLimits):
+            each = max(_FEWEST_BATCHES_IN_BUCKET, len(examples) // grouping.size // _MOST_BUCKETS)
+            grouping = list(_buckets([example.frames for example in examples], grouping, each))
         self._buckets = [
-            (np.array(indices), -(-len(indices) // size))
-            for indices, size in _buckets([e.frames for e in examples], limits, batches_each)
+            (np.array(indices), -(-len(indices) // size)) for indices, size in grouping
         ]
         batches = sum(count for _, count in self._buckets)
         self.updates_per_epoch = -(-batches // self._batches_in_update)

@@ -8,6 +8,7 @@ from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.evaluation.losses import LABEL_SMOOTHING
 from speech_finetune.model.architecture import FBANK_BINS
 from speech_finetune.modes import Mode
+from speech_oomptimizer import OomptimizerError, parse_bytes
 
 
 @dataclass
@@ -18,10 +19,16 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    batch_size: int = 5
-    max_batch_frames: int = 7000
+    batch_size: int | str = 5
+    max_batch_frames: int | None = None
+    memory_limit: int | str | None = None
     max_seconds: float = 30.0
     num_workers: int | None = None
+
+    @property
+    def fixed_batch_size(self) -> int | None:
+        """None for `auto`."""
+        return self.batch_size if isinstance(self.batch_size, int) else None
 
 
 @dataclass
@@ -51,6 +58,8 @@ class RunConfig:
     """Arguments of Lightning's `Trainer`, as speech-precision reads them."""
 
 
+MAX_BATCH_FRAMES = 7000
+"""Meta's, for a batch size that is not `auto`."""
 EPOCHS = 10
 EPOCHS_FROM_SCRATCH = 25
 
@@ -70,6 +79,13 @@ def default_config(*, from_scratch: bool) -> RunConfig:
     )
 
 
+def _is_memory(value: int | str) -> bool:
+    try:
+        return bool(parse_bytes(value))
+    except OomptimizerError:
+        return False
+
+
 Rule = tuple[str, Callable[[Any], bool]]
 _POSITIVE: Rule = "above 0", lambda value: 0 < value < float("inf")
 _NOT_NEGATIVE: Rule = "0 or more", lambda value: 0 <= value < float("inf")
@@ -81,7 +97,11 @@ RULES: dict[str, Rule] = {
     "patience": _NOT_NEGATIVE,
     "checkpoint_minutes": _NOT_NEGATIVE,
     "model.dropout": _SHARE,
-    "data.batch_size": _POSITIVE,
+    "data.batch_size": (
+        "above 0, or auto",
+        lambda value: value == "auto" or (isinstance(value, int) and value > 0),
+    ),
+    "data.memory_limit": ("an amount such as 16GiB", _is_memory),
     "data.max_batch_frames": _POSITIVE,
     "data.max_seconds": _POSITIVE,
     "data.num_workers": _NOT_NEGATIVE,

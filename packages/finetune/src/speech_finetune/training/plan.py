@@ -21,6 +21,7 @@ from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import RunConfig
 from speech_finetune.training.freezing import trained_path
+from speech_oomptimizer import parse_bytes
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +42,18 @@ class Plan:
             name: asdict(getattr(config, name)) for name in ("model", "optim", "spec_augment")
         }
         architecture = self.source.architecture
+        # The stored profile holds only for these.
+        profiled = {
+            "data.memory_limit": config.data.memory_limit and parse_bytes(config.data.memory_limit),
+            "trainer.precision": config.trainer["precision"],
+        }
         return {
             "mode": config.mode.value,
             "seed": config.seed,
             **{f"{s}.{name}": v for s, values in sections.items() for name, v in values.items()},
             "data.batch_size": config.data.batch_size,
             "data.max_batch_frames": config.data.max_batch_frames,
+            **({} if config.data.fixed_batch_size else profiled),
             "batches in an update": config.trainer["accumulate_grad_batches"] * world_size,
             "the model": f"{architecture.version} with {self.model_bytes} bytes",
             "the first text position": architecture.text_first_position,
@@ -73,7 +80,7 @@ def make_plan(
     training_rows = read_manifest(training, with_units=mode.trains_units)
     evaluation_rows = read_manifest(evaluation, with_units=mode.trains_units)
     source = _open(model, weights, training_rows)
-    _require_mode(source.architecture, mode, model)
+    require_mode(source.architecture, mode, model)
     if config.model.dropout is not None:
         source = replace(
             source, architecture=source.architecture.with_dropout(config.model.dropout)
@@ -108,7 +115,7 @@ def _open(model: str, weights: Path | None, rows: list[Row]) -> ModelSource:
     return scratch.create_source(model, texts, (row.language for row in rows))
 
 
-def _require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
+def require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
     if mode.trains_units and not architecture.has_unit_loss:
         reason = (
             "training the text-to-unit part of a v2 model is not supported yet"

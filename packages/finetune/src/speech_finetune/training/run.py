@@ -19,6 +19,7 @@ from speech_finetune.checkpoint.store import load_model
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import write_json_lines, write_text
 from speech_finetune.results import TrainResult
+from speech_finetune.training.auto_batches import measure_profile
 from speech_finetune.training.best_model import BestModel
 from speech_finetune.training.checkpoints import Checkpoints
 from speech_finetune.training.config import EPOCHS, EPOCHS_FROM_SCRATCH, default_config
@@ -38,6 +39,7 @@ from speech_finetune.training.trainer import (
     schedule_evaluation,
     with_defaults,
 )
+from speech_oomptimizer import OomptimizerError, Profile
 from speech_precision import PrecisionError
 from speech_telemetry import OneLoggerCallback
 
@@ -76,18 +78,23 @@ def _train(
     trainer: Trainer, plan: Plan, folder: RunFolder, telemetry: OneLoggerCallback
 ) -> TrainResult:
     config = plan.config
-    loaders = Loaders(trainer, config, plan.training, plan.evaluation)
+    is_continued = folder.is_continued
+    profile = None
+    if not config.data.fixed_batch_size:
+        profile = _stored_profile(folder) if is_continued else measure_profile(trainer, plan)
+    loaders = Loaders(trainer, plan, profile)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
     torch.manual_seed(config.seed)
     model = load_model(plan.source)
     module = FinetuneModule(model, config.mode, config.optim, config.model.freeze)
 
     # Only now that the new run is sure to start may an old one be removed.
-    is_continued = folder.is_continued
     keeps_checkpoint = is_on(config, "enable_checkpointing")
     if trainer.is_global_zero:
         if not is_continued:
             folder.start_afresh(plan.fixed(trainer.world_size))
+            if profile:
+                profile.save(folder.profile)
             plan.warn_of_little_room(folder.path, with_checkpoint=keeps_checkpoint)
         _describe(plan, folder)
     resumes = is_continued and folder.checkpoint.exists()
@@ -148,6 +155,16 @@ def _train(
     )
 
 
+def _stored_profile(folder: RunFolder) -> Profile:
+    """Measured again, it might differ, and then so would the batches."""
+    if not folder.profile.exists():
+        raise FinetuneError(
+            f"{folder.profile} is missing, so the run's batches cannot be formed again. "
+            f"Restore it, or start anew from --model {folder.path} with another --out."
+        )
+    return Profile.load(folder.profile)
+
+
 def _describe(plan: Plan, folder: RunFolder) -> None:
     inputs = {
         "--model": plan.source.name,
@@ -192,7 +209,7 @@ def _tidy_lightning() -> Iterator[None]:
         if was_wrapped:
             raise FinetuneError(message.strip()) from error
         raise
-    except PrecisionError as error:
+    except (PrecisionError, OomptimizerError) as error:
         raise FinetuneError(str(error)) from error
     except (MisconfigurationException, ValueError) as error:
         # Lightning checks some settings only once it has counted the batches.

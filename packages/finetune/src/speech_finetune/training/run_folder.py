@@ -25,6 +25,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.telemetry = path / "telemetry"
         self.skipped = path / "skipped.jsonl"
+        self.profile = path / "profile.json"
         self._record = path / "run.json"
 
     def check(self) -> None:
@@ -102,5 +103,6 @@ class RunFolder:
             self.tensorboard,
             self.telemetry,
             self.skipped,
+            self.profile,
             self._record,
         ]

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from speech_finetune.errors import FinetuneError, first_line, nearest, raise_all, suggestion
 from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
-from speech_finetune.training.config import RULES, RunConfig
+from speech_finetune.training.config import MAX_BATCH_FRAMES, RULES, RunConfig
 from speech_finetune.training.trainer import problem_with_setting
 
 _SECTIONS = {
@@ -85,7 +85,15 @@ def read_settings(
         if problem := _check(config, key):
             problems.append(f"{setting.place}: {problem}")
     raise_all(problems)
-    return cast(RunConfig, OmegaConf.to_object(config))
+    result = cast(RunConfig, OmegaConf.to_object(config))
+    if result.data.fixed_batch_size and result.data.memory_limit is not None:
+        raise FinetuneError(
+            f"{applied['data.memory_limit'].place}: data.memory_limit has no effect on a fixed "
+            "batch size. Add data.batch_size=auto, or leave it out."
+        )
+    if result.data.fixed_batch_size and result.data.max_batch_frames is None:
+        result.data.max_batch_frames = MAX_BATCH_FRAMES
+    return result
 
 
 def as_plain_values(config: RunConfig) -> dict[str, Any]:
@@ -134,8 +142,11 @@ def _apply(config: DictConfig, setting: _Setting) -> str | None:
         value = value.upper()
     if key == "model.freeze" and isinstance(value, str):
         value = [name.strip() for name in value.split(",")]
-    # OmegaConf reads a quoted number for our own settings, but trainer.* has no types for it.
-    if key.startswith("trainer.") and isinstance(value, str) and _NUMBER.fullmatch(value):
+    if key == "data.batch_size" and isinstance(value, str):
+        value = value.lower()
+    # OmegaConf reads a quoted number only where it knows that nothing else is allowed.
+    is_open = key.startswith("trainer.") or key == "data.batch_size"
+    if is_open and isinstance(value, str) and _NUMBER.fullmatch(value):
         value = float(value) if "." in value else int(value)
     try:
         OmegaConf.update(config, key, value, merge=False)

@@ -10,11 +10,12 @@ from speech_telemetry import BatchCounts, OneLoggerCallback
 
 def build_telemetry(config: RunConfig, folder: Path, world_size: int) -> OneLoggerCallback:
     """This writes nothing until the trainer starts."""
+    size = config.data.fixed_batch_size
     batches = world_size * config.trainer["accumulate_grad_batches"]
     return OneLoggerCallback(
         folder,
         count_batch=_count,
-        global_batch_size=config.data.batch_size * batches,
+        global_batch_size=size * batches if size else None,
         saves_checkpoints=is_on(config, "enable_checkpointing"),
     )
 

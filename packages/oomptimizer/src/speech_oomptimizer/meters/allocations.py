@@ -2,7 +2,6 @@
 unlike a dispatch mode it does not change which kernels run."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.autograd.profiler import profile
 
 from speech_oomptimizer.errors import OomptimizerError
+from speech_oomptimizer.meters.points import point_names
 
 _OPERATORS = ("aten::", "autograd::engine")
 
@@ -31,11 +31,9 @@ def growth_during(step: Callable[[], None], device_type: str) -> dict[str, int]:
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
 
     growth, grown = {"start": 0}, 0
-    seen: Counter[str] = Counter()
-    for operator, changes in _by_operator(events, device_type):
-        seen[operator] += 1
+    operators, all_changes = zip(*_by_operator(events, device_type), strict=True)
+    for name, changes in zip(point_names(operators), all_changes, strict=True):
         if changes:
-            name = f"{operator}#{seen[operator]}"
             totals = list(accumulate(changes, initial=grown))[1:]
             growth[name], grown = max(totals), totals[-1]
             # A kernel may allocate otherwise at another size, and then only its peak compares.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from speech_oomptimizer.meters.allocations import growth_during
-from speech_oomptimizer.meters.meter import Meter, Reading
+from speech_oomptimizer.meters.meter import Meter, Reading, older_objects_frozen
 from speech_oomptimizer.meters.storages import storages_of, tensors_in
 from speech_oomptimizer.sizes import shown
 
@@ -42,14 +42,8 @@ class CpuMeter(Meter):
                 "The budget is %s, but only %s of memory are free. A dry run needs none of it.",
                 *(shown(self.budget_bytes), shown(self._room)),
             )
-        # Frozen objects are hidden from the search for tensors, which also keeps it quick.
-        had_frozen = gc.get_freeze_count()
-        gc.freeze()
-        try:
+        with older_objects_frozen():  # So the search for tensors finds only newer ones.
             yield
-        finally:
-            if not had_frozen:
-                gc.unfreeze()
 
     def read(self, step: Callable[[], None], model: nn.Module) -> Reading:
         held = self._held_bytes(model)

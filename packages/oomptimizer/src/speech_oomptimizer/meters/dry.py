@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from speech_oomptimizer.meters.fakes import Fakes
-from speech_oomptimizer.meters.meter import Meter, Reading
+from speech_oomptimizer.meters.meter import Meter, Reading, older_objects_frozen
+from speech_oomptimizer.meters.points import point_names
 from speech_oomptimizer.meters.storages import storages_of, tensors_in
 
 
@@ -22,7 +22,7 @@ class DryMeter(Meter):
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._ledger = _Ledger()
-        with self._ledger:
+        with older_objects_frozen(), self._ledger:
             yield
 
     def read(self, step: Callable[[], None], model: nn.Module) -> Reading:
@@ -30,7 +30,8 @@ class DryMeter(Meter):
         self._ledger.note(list(tensors_in(model)))
         self._ledger.restart()
         step()
-        return Reading(self._ledger.bytes_at, max(self._ledger.bytes_at.values()))
+        operators, totals = zip(*self._ledger.entries, strict=True)
+        return Reading(dict(zip(point_names(operators), totals, strict=True)), max(totals))
 
 
 class _Ledger(TorchDispatchMode):
@@ -44,8 +45,7 @@ class _Ledger(TorchDispatchMode):
         self.restart()
 
     def restart(self) -> None:
-        self.bytes_at = {"start": self._total}
-        self._seen: Counter[OpOverload] = Counter()
+        self.entries = [("start", self._total)]
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -55,8 +55,7 @@ class _Ledger(TorchDispatchMode):
         result = self._fakes.run(func, args, kwargs or {})
         if not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.resize_:
             self.note(result)
-        self._seen[func] += 1
-        self.bytes_at[f"{func}#{self._seen[func]}"] = self._total
+        self.entries.append((func.name(), self._total + _scratch_bytes(func, args, result)))
         return result
 
     def note(self, tensors: Any) -> None:
@@ -74,3 +73,12 @@ class _Ledger(TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         self._total -= self._sizes.pop(key)
+
+
+def _scratch_bytes(operator: OpOverload, args: Any, result: Any) -> int:
+    """A convolution holds its input, weight and output a second time, in another layout."""
+    if operator is torch.ops.aten.convolution.default:
+        return sum(tensor.nbytes for tensor in (*args[:2], result))
+    if operator is torch.ops.aten.convolution_backward.default:
+        return sum(tensor.nbytes for tensor in args[:3])
+    return 0

@@ -1,5 +1,6 @@
 """What the three meters have in common."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(t in str(error) for t in _FAILED_ALLOCATIONS)
+
+
+@contextmanager
+def older_objects_frozen() -> Iterator[None]:
+    """Hide them from the garbage collector, which then takes milliseconds and not a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Reading(NamedTuple):

@@ -12,6 +12,7 @@ from speech_oomptimizer.buckets import Bucket
 from speech_oomptimizer.errors import DoesNotFitError, ModelError, OomptimizerError, described
 from speech_oomptimizer.meters.choice import build_meter
 from speech_oomptimizer.meters.meter import Meter, is_out_of_memory
+from speech_oomptimizer.meters.storages import tensors_in
 from speech_oomptimizer.probing.batches import worst_batch
 from speech_oomptimizer.probing.layer_drop import run_every_layer
 from speech_oomptimizer.probing.own_copy import own_copy, sparing_the_caller
@@ -66,12 +67,21 @@ class _Prober:
             self._ddp_buckets = [torch.empty_like(parameter) for parameter in trained]
 
     def __call__(self, bucket: Bucket, size: int) -> Outcome:
-        # The first step allocates the optimizer's state only at its end, so it peaks too low.
-        for _ in range(0 if self._is_warm else self._warm_up_rounds):
-            if (outcome := self._measure(bucket, min(size, 2))).status == "oom":
-                return outcome
-        self._is_warm = True
-        return self._measure(bucket, size)
+        return self._warm_up(bucket, min(size, 2)) or self._measure(bucket, size)
+
+    def _warm_up(self, bucket: Bucket, size: int) -> Outcome | None:
+        """The first step allocates the optimizer's state only at its end, so it peaks too low.
+
+        Return an outcome only if memory runs out.
+        """
+        if not self._is_warm:
+            # The profiler complains when it sees a tensor freed that it did not see made.
+            _older_than_the_profiler = list(tensors_in(self._model))
+            for _ in range(self._warm_up_rounds):
+                if (outcome := self._measure(bucket, size)).status == "oom":
+                    return outcome
+            self._is_warm = True
+        return None
 
     def _measure(self, bucket: Bucket, size: int) -> Outcome:
         step = partial(self._steps.take_round, partial(worst_batch, self._schema, bucket, size))

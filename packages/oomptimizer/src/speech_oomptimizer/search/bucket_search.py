@@ -9,6 +9,7 @@ from speech_oomptimizer.search.prediction import Lines
 SMALL_SIZES = (2, 3)
 """A batch of one takes other paths through many kernels."""
 _MOST_PREDICTIONS = 4
+_SMALLEST_STEP_DOWN = 0.01
 
 
 class BucketSearch:
@@ -40,7 +41,8 @@ class BucketSearch:
             before = self._lines()
             size = self._choose(before)
             outcome = self._try(size)
-            if outcome.fits and before and self._settles(before, size):
+            is_first = len(self.outcomes) == len(SMALL_SIZES) + 1
+            if is_first and outcome.fits and before and self._settles(before, size):
                 break
         if self._fits and self._is_cut_short(self._fails):
             self.ceiling = self.outcomes[self._fits].load
@@ -76,7 +78,7 @@ class BucketSearch:
         return abs(size - self._fits)
 
     def _settles(self, before: Lines, size: int) -> bool:
-        """If the probe came out as predicted, the lines are trusted for one step further."""
+        """If the first prediction came true, the lines are trusted for one step further."""
         load, after = self.outcomes[size].load, self._lines()
         is_as_predicted = abs(before.load(size) - load) <= load * self._threshold / 4
         return is_as_predicted and after is not None and after.load(self._next_step(size)) > 1
@@ -96,6 +98,6 @@ class BucketSearch:
         if lines and self._is_cut_short(self._fails) and self._fits <= SMALL_SIZES[-1]:
             # The prediction is most likely a near miss, so step down by ever more.
             self._steps_down += 1
-            step = 1 + self._threshold * 3 ** (self._steps_down - 1)
+            step = 1 + max(self._threshold, _SMALLEST_STEP_DOWN) * 3 ** (self._steps_down - 1)
             return max(least, middle, min(self._fails - 1, math.ceil(self._fails / step)))
         return max(least, middle)

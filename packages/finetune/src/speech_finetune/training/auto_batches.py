@@ -1,0 +1,136 @@
+"""`data.batch_size=auto`: the largest batches that fit, for each length of clip and target."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+import speech_oomptimizer
+from speech_finetune.checkpoint.store import load_model
+from speech_finetune.data.example import Example
+from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.data.sampler import Bucket
+from speech_finetune.errors import FinetuneError
+from speech_finetune.modes import Mode
+from speech_finetune.training.plan import Plan
+from speech_finetune.training.trainer import is_on
+from speech_finetune.training.worst_case import WorstCaseModule
+from speech_oomptimizer import DoesNotFitError, OomptimizerError, Profile, estimate_bins
+
+log = logging.getLogger(__name__)
+
+# On a small corpus, memory would allow batches so large that a run had hardly any updates.
+_FEWEST_UPDATES_IN_EPOCH = 20
+_SMALLEST_CAP, _LARGEST_CAP = 5, 1024
+_CLIPS_PER_DURATION, _MOST_DURATIONS = 64, 16
+
+
+def buckets_of(profile: Profile, examples: Sequence[Example], mode: Mode) -> list[Bucket]:
+    """The longest come first. An example beyond every bucket, as in evaluation, goes alone."""
+    members = defaultdict(list)
+    beyond = len(profile.bucket_batch_size)
+    for index, example in enumerate(examples):
+        place = profile.bucket_of(*_lengths(example, mode))
+        members[beyond if place is None else place].append(index)
+    sizes = [*profile.bucket_batch_size, 1]
+    return [Bucket(members[place], sizes[place]) for place in sorted(members, reverse=True)]
+
+
+def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
+    """Every rank measures its own device, and all take the smallest answers."""
+    if trainer.world_size == 1:
+        return _measure(trainer, plan)
+    if trainer.strategy.root_device.type == "cpu" and plan.config.data.memory_limit is None:
+        raise FinetuneError(
+            "The processes share this machine's memory. Set data.memory_limit to each one's part."
+        )
+    if trainer.strategy.launcher:
+        trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
+    trainer.strategy.setup_environment()
+    answers: list[Any] = [None] * trainer.world_size
+    try:
+        own: Profile | str = _measure(trainer, plan)
+    except FinetuneError as error:
+        own = str(error)
+    dist.all_gather_object(answers, own)
+    if problem := next((answer for answer in answers if isinstance(answer, str)), None):
+        raise FinetuneError(problem)
+    by_bucket = zip(
+        *(zip(a.bucket_batch_size, a.peak_bytes, strict=True) for a in answers), strict=True
+    )
+    sizes, peaks = map(list, zip(*map(min, by_bucket), strict=True))
+    first: Profile = answers[0]
+    return replace(first, bucket_batch_size=sizes, peak_bytes=peaks, world_size=len(answers))
+
+
+def _measure(trainer: Trainer, plan: Plan) -> Profile:
+    config, examples = plan.config, plan.training.examples
+    seconds, outputs = zip(*(_lengths(example, config.mode) for example in examples), strict=True)
+    durations = min(max(1, len(examples) // _CLIPS_PER_DURATION), _MOST_DURATIONS)
+    sub_buckets = 2 if durations == _MOST_DURATIONS else 1
+    bins = estimate_bins(seconds, outputs, buckets=durations, sub_buckets=sub_buckets)
+    caps = _caps(bins, plan, trainer.accumulate_grad_batches * trainer.world_size)
+    frames, units, texts = np.array(
+        [(e.frames, len(e.unit_ids or ()), len(e.text_ids)) for e in examples]
+    ).T
+
+    def longest_text(most_frames: int, most_units: int) -> int:
+        return int(texts[(frames <= most_frames) & (units <= most_units)].max(initial=0))
+
+    def build() -> WorstCaseModule:
+        model = load_model(plan.source)
+        module = WorstCaseModule(
+            model, config.mode, config.optim, config.model.freeze, longest_text
+        )
+        vars(module)["_whole_model"] = model  # The run keeps the unused parts too, on the CPU.
+        return module
+
+    log.info("Finding the largest batches for %d buckets.", len(bins))
+    try:
+        profile = speech_oomptimizer.profile(
+            build,
+            bins,
+            memory_limit=config.data.memory_limit,
+            device=trainer.strategy.root_device,
+            precision=trainer.precision_plugin,
+            gradient_clip_val=trainer.gradient_clip_val,
+            simulate_ddp=trainer.world_size > 1,
+            max_batch_size=caps,
+            progress=trainer.is_global_zero and is_on(config, "enable_progress_bar"),
+        )
+    except DoesNotFitError as error:
+        raise FinetuneError(
+            f"{error.reason} A bucket is [seconds, target length]. Raise data.memory_limit, leave "
+            "out long clips with data.max_seconds, freeze parts with model.freeze, or set "
+            "trainer.precision=bf16-flash."
+        ) from error
+    except OomptimizerError as error:
+        if isinstance(error.__cause__, FinetuneError):
+            raise error.__cause__ from None
+        raise FinetuneError(f"data.batch_size=auto has failed. {error}") from error
+    sizes = profile.bucket_batch_size
+    capped = sum(size == cap for size, cap in zip(sizes, caps, strict=True))
+    log.info(
+        "Batches have up to %d to %d clips. Memory sets the size in %d of the %d buckets.",
+        *(min(sizes), max(sizes), len(sizes) - capped, len(sizes)),
+    )
+    return profile
+
+
+def _lengths(example: Example, mode: Mode) -> tuple[float, int]:
+    output = (example.unit_ids or ()) if mode.trains_units else example.text_ids
+    return example.frames / FRAMES_PER_SECOND, len(output)
+
+
+def _caps(bins: list[Any], plan: Plan, batches_in_update: int) -> list[int]:
+    examples, frames = plan.training.examples, plan.config.data.max_batch_frames
+    cap = len(examples) // (_FEWEST_UPDATES_IN_EPOCH * batches_in_update)
+    cap = min(max(cap, _SMALLEST_CAP), _LARGEST_CAP, len(examples))
+    if frames is None:
+        return [cap] * len(bins)
+    return [max(1, min(cap, frames // round(s * FRAMES_PER_SECOND))) for s, _ in bins]
