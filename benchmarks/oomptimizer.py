@@ -18,7 +18,7 @@ MODELS = {
     "unity": (
         partial(speech_finetune.profiling_module, "nano"),
         [n / 5 for n in range(5, 35)],
-        "512MiB",
+        "200MiB",
     ),
 }
 
@@ -53,12 +53,8 @@ def compare(name, device):
         ours.bucket_batch_size[ours.bucket_of(length)] / size for length, size in answers.items()
     ]
     print(f"{name}: {len(bins)} buckets in {limit} on {device}, sizes {ours.bucket_batch_size}")
-    print(
-        f"  predicting: {ours.probes} full-size and {ours.small_probes} small probes, {our_seconds:.1f} s"
-    )
-    print(
-        f"  bisecting:  {probes} full-size probes, {seconds:.1f} s ({seconds / our_seconds:.1f} times)"
-    )
+    print(f"  predicting: {ours.probes} full-size, {ours.small_probes} small, {our_seconds:.1f} s")
+    print(f"  bisecting:  {probes} full-size, {seconds:.1f} s ({seconds / our_seconds:.1f} times)")
     print(f"  our batches are {min(gains):.3f} to {max(gains):.3f} times as large")
 
     some = ours.bucket_duration_bins[::5]
