@@ -80,7 +80,7 @@ class Profile:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
         try:
-            content = json.loads("".join(lines_of(Path(path))))
+            content = json.loads("".join(lines_of(Path(path))), parse_float=_whole_if_it_is)
         except (ValueError, RecursionError) as error:
             raise OomptimizerError(
                 f"{path}, line {getattr(error, 'lineno', 1)}: not valid JSON "
@@ -94,6 +94,10 @@ class Profile:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw a .png, .svg or .pdf. This needs the `plot` extra."""
         plot.draw(asdict(self), Path(path))
+
+
+def _whole_if_it_is(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _known_fields(content: Any) -> dict[str, Any]:

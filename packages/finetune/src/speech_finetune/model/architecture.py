@@ -18,6 +18,8 @@ class Architecture:
     """v1: relative-position Conformer with BatchNorm, autoregressive text-to-unit (T2U) model.
     v2: Shaw-attention Conformer with a causal convolution, non-autoregressive T2U model."""
     model_dim: int = 1024
+    mup_base_dim: int | None = None
+    """Under muP, the width at which the model equals the standard one."""
     has_text_encoder: bool = True
     has_t2u: bool = True
 
@@ -78,7 +80,8 @@ class Architecture:
         for field in fields(self):
             value = getattr(self, field.name)
             least = 0 if field.name.startswith("shaw_") else 1
-            if field.type is int and (type(value) is not int or value < least):
+            is_size = field.type is int or (field.type == int | None and value is not None)
+            if is_size and (type(value) is not int or value < least):
                 raise ValueError(f"{field.name} is {value!r}, but must be a whole number > 0")
             if field.type is float and (type(value) not in (int, float) or not 0 <= value < 1):
                 raise ValueError(f"{field.name} is {value!r}, but must be at least 0 and below 1")
@@ -97,6 +100,17 @@ class Architecture:
     def has_unit_loss(self) -> bool:
         """v2's T2U model could only be scored against durations, which manifests lack."""
         return self.has_t2u and self.version == "v1"
+
+    @property
+    def width_multiplier(self) -> float:
+        return self.model_dim / (self.mup_base_dim or self.model_dim)
+
+    def at_width(self, width: int) -> "Architecture":
+        """Every inner width keeps its proportion. The numbers of heads stay, so each head grows."""
+        names = [field.name for field in fields(self) if field.name.endswith("_dim")]
+        names.remove("mup_base_dim")
+        sizes = {name: getattr(self, name) * width // self.model_dim for name in names}
+        return replace(self, **sizes)
 
     def with_dropout(self, rate: float) -> "Architecture":
         names = (field.name for field in fields(self) if field.name.endswith("_dropout"))

@@ -1,9 +1,13 @@
 """The standard Transformer parts, from fairseq2, at one width."""
 
+import math
+from typing import cast
+
 import torch
 from fairseq2.gang import create_fake_gangs
 from fairseq2.models.transformer import (
     SDPA,
+    RelativePositionSDPA,
     StandardFeedForwardNetwork,
     StandardMultiheadAttention,
     StandardTransformerDecoder,
@@ -23,13 +27,19 @@ from fairseq2.nn import (
 from torch.nn import Module, Parameter
 
 from speech_finetune.model.padding import PaddedSDPA
+from speech_finetune.model.scaling import scale_input, scale_output
 
 UNIT_FIRST_POSITION = 2
 
 
 class Blocks:
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, width_multiplier: float = 1.0) -> None:
+        """Under muP, `width` is `width_multiplier` times the base width."""
         self.width = width
+        self.embedding_scale = math.sqrt(width / width_multiplier)
+        self.readout_scale = 1 / width_multiplier
+        self.attention_scale = width_multiplier**-0.5
+        """On top of the usual one, so that logits fall with the head's width, not with its root."""
         # Left to look these up, fairseq2 spends seconds starting its whole runtime.
         self._device = torch.get_default_device()
         self._gangs = create_fake_gangs(
@@ -52,9 +62,14 @@ class Blocks:
         )
 
     def attention_with(self, heads: int, sdpa: SDPA) -> StandardMultiheadAttention:
-        return StandardMultiheadAttention(
+        attention = StandardMultiheadAttention(
             self.width, heads, sdpa, gangs=self._gangs, device=self._device
         )
+        # v1's Conformer adds biases to the queries, so there the other side is scaled.
+        is_biased = isinstance(sdpa, RelativePositionSDPA)
+        for projection in [attention.k_proj, sdpa.r_proj] if is_biased else [attention.q_proj]:
+            scale_output(cast(Module, projection), self.attention_scale)
+        return attention
 
     def attention(
         self, heads: int, dropout: float, *, causal: bool = False
@@ -105,8 +120,12 @@ class Blocks:
     def frontend(
         self, embedding: StandardEmbedding, positions: SinusoidalPositionEncoder, dropout: float
     ) -> TransformerEmbeddingFrontend:
-        return TransformerEmbeddingFrontend(self.width, embedding, positions, dropout_p=dropout)
+        frontend = TransformerEmbeddingFrontend(self.width, embedding, positions, dropout_p=dropout)
+        frontend.scale = self.embedding_scale
+        return frontend
 
     def projection(self, embedding: StandardEmbedding, *, tied: bool) -> TiedProjection:
         weight = embedding.weight if tied else Parameter(embedding.weight.detach().clone())
-        return TiedProjection(weight, bias=None)
+        projection = TiedProjection(weight, bias=None)
+        scale_input(projection, self.readout_scale)
+        return projection

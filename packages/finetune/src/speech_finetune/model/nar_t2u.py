@@ -1,6 +1,5 @@
 """v2's text-to-unit model: subword states are stretched to characters, and those to units."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.functional import relu
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import UNIT_FIRST_POSITION, Blocks
 from speech_finetune.model.padding import convolve, real_positions
+from speech_finetune.model.scaling import scale_input
 from speech_finetune.model.t2u import build_t2u_encoder
 from speech_finetune.vocab import units
 
@@ -49,6 +49,7 @@ class DurationPredictor(nn.Module):
         )
         self.ln2 = nn.LayerNorm(hidden)
         self.proj = Linear(hidden, 1, bias=True)
+        scale_input(self.proj, 1 / architecture.width_multiplier)
         self.dropout = nn.Dropout(architecture.duration_dropout)
 
     def forward(self, seqs: Tensor, layout: BatchLayout) -> Tensor:
@@ -71,7 +72,7 @@ class Upsampler(nn.Module):
             {"duration_predictor": DurationPredictor(architecture)}
         )
         self.dropout = nn.Dropout(architecture.t2u_dropout)
-        self.scale = math.sqrt(blocks.width)
+        self.scale = blocks.embedding_scale
 
     def forward(
         self, seqs: Tensor, char_ids: Tensor, chars_per_token: Tensor, durations: Tensor | None

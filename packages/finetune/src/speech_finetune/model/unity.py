@@ -32,7 +32,7 @@ class UnitY(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        blocks = Blocks(architecture.model_dim)
+        blocks = Blocks(architecture.model_dim, architecture.width_multiplier)
         embedding = blocks.embedding(architecture.text_vocab_size, text.PAD_ID)
         positions = blocks.positions(
             architecture.text_max_seq_len, architecture.text_first_position

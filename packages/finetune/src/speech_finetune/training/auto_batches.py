@@ -11,12 +11,12 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 import speech_oomptimizer
-from speech_finetune.checkpoint.store import load_model
 from speech_finetune.data.example import Example
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.data.sampler import Bucket
 from speech_finetune.errors import FinetuneError
 from speech_finetune.modes import Mode
+from speech_finetune.training.mup import starting_model
 from speech_finetune.training.plan import Plan
 from speech_finetune.training.trainer import is_on
 from speech_finetune.training.worst_case import WorstCaseModule
@@ -83,7 +83,7 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
         return int(texts[(frames <= most_frames) & (units <= most_units)].max(initial=0))
 
     def build() -> WorstCaseModule:
-        model = load_model(plan.source)
+        model = starting_model(plan.source)
         module = WorstCaseModule(
             model, config.mode, config.optim, config.model.freeze, longest_text
         )

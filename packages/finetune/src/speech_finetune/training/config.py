@@ -14,6 +14,8 @@ from speech_oomptimizer import OomptimizerError, parse_bytes
 @dataclass
 class ModelConfig:
     dropout: float | None = None
+    width: int | None = None
+    mup_base_width: int | None = None
     freeze: list[str] = field(default_factory=list)
 
 
@@ -89,6 +91,7 @@ def _is_memory(value: int | str) -> bool:
 Rule = tuple[str, Callable[[Any], bool]]
 _POSITIVE: Rule = "above 0", lambda value: 0 < value < float("inf")
 _NOT_NEGATIVE: Rule = "0 or more", lambda value: 0 <= value < float("inf")
+_WIDTH: Rule = "a multiple of 8, up to 8192", lambda value: value in range(8, 8193, 8)
 _SHARE: Rule = "at least 0 and below 1", lambda value: 0 <= value < 1
 
 RULES: dict[str, Rule] = {
@@ -97,6 +100,8 @@ RULES: dict[str, Rule] = {
     "patience": _NOT_NEGATIVE,
     "checkpoint_minutes": _NOT_NEGATIVE,
     "model.dropout": _SHARE,
+    "model.width": _WIDTH,
+    "model.mup_base_width": _WIDTH,
     "data.batch_size": (
         "above 0, or auto",
         lambda value: value == "auto" or (isinstance(value, int) and value > 0),

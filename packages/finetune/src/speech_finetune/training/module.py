@@ -16,6 +16,7 @@ from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import OptimConfig
 from speech_finetune.training.freezing import trained_path
+from speech_finetune.training.mup import trained_groups
 from speech_finetune.training.schedule import build_schedule
 from speech_precision import MegatronO2Precision, make_optimizer
 
@@ -74,7 +75,7 @@ class FinetuneModule(LightningModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         is_o2 = isinstance(self.trainer.precision_plugin, MegatronO2Precision)
         optimizer = make_optimizer(
-            [parameter for parameter in self.parameters() if parameter.requires_grad],
+            trained_groups(self.model, self.optim),
             backend="torch" if is_o2 else "auto",
             lr=self.optim.lr,
             betas=(self.optim.betas[0], self.optim.betas[1]),

@@ -21,6 +21,7 @@ from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import RunConfig
 from speech_finetune.training.freezing import trained_path
+from speech_finetune.training.mup import with_widths
 from speech_oomptimizer import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def make_plan(
     mode = config.mode
     training_rows = read_manifest(training, with_units=mode.trains_units)
     evaluation_rows = read_manifest(evaluation, with_units=mode.trains_units)
-    source = _open(model, weights, training_rows)
+    source = with_widths(_open(model, weights, training_rows), config.model)
     require_mode(source.architecture, mode, model)
     if config.model.dropout is not None:
         source = replace(

@@ -15,7 +15,6 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 
 from speech_finetune.checkpoint import scratch
-from speech_finetune.checkpoint.store import load_model
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import write_json_lines, write_text
 from speech_finetune.results import TrainResult
@@ -26,6 +25,7 @@ from speech_finetune.training.config import EPOCHS, EPOCHS_FROM_SCRATCH, default
 from speech_finetune.training.history import History
 from speech_finetune.training.loaders import Loaders
 from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.mup import starting_model
 from speech_finetune.training.plan import Plan, make_plan
 from speech_finetune.training.progress_bar import ProgressBar
 from speech_finetune.training.recorder import Recorder
@@ -85,7 +85,7 @@ def _train(
     loaders = Loaders(trainer, plan, profile)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
     torch.manual_seed(config.seed)
-    model = load_model(plan.source)
+    model = starting_model(plan.source)
     module = FinetuneModule(model, config.mode, config.optim, config.model.freeze)
 
     # Only now that the new run is sure to start may an old one be removed.

@@ -18,6 +18,7 @@ from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import OptimConfig
 from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.mup import with_shapes
 from speech_finetune.training.plan import require_mode
 from speech_oomptimizer import FeatureFrames, LabelsType, NeuralType
 
@@ -91,4 +92,5 @@ def untrained_module(name: str, mode: str, freeze: Sequence[str]) -> WorstCaseMo
     architecture = architecture_of(name)
     require_mode(architecture, Mode(mode.upper()), name)
     names = [freeze] if isinstance(freeze, str) else freeze
-    return WorstCaseModule(UnitY(architecture), Mode(mode.upper()), OptimConfig(), names)
+    model = with_shapes(UnitY(architecture), is_new=False)
+    return WorstCaseModule(model, Mode(mode.upper()), OptimConfig(), names)

@@ -14,7 +14,7 @@ from speech_oomptimizer.files import lines_of
 def read_config(path: Path | None) -> DictConfig:
     if path is None:
         return OmegaConf.create()
-    text = "".join(lines_of(path))
+    text = "".join(lines_of(path)).replace("\xa0", " ")  # From text that was copied from a page.
     try:
         is_mapping = isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None)
         config = OmegaConf.create(text) if is_mapping else None
@@ -22,13 +22,10 @@ def read_config(path: Path | None) -> DictConfig:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or described(error)
-        advice = "Indent with plain spaces" if {"\t", "\xa0"} & set(text) else "Correct it"
+        advice = "Indent with spaces" if "\t" in text else "Correct it"
         raise OomptimizerError(f"{place}: not valid YAML ({problem}). {advice}.") from error
     if not isinstance(config, DictConfig):
         raise OomptimizerError(f"{path}: expected names with values. Is this the right file?")
-    for key in config:
-        if "\xa0" in str(key):
-            raise OomptimizerError(f"{path}: {key!r} has no-break spaces. Use plain ones.")
     return config
 
 

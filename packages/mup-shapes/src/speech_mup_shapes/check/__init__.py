@@ -1,0 +1,1 @@
+"""The coordinate check: activations must not change more in a wider model."""

@@ -1,0 +1,1 @@
+"""The `speech-mup-shapes` command."""

@@ -1,0 +1,57 @@
+"""Starting values that suit the width."""
+
+import torch
+from torch import Tensor, nn
+
+from speech_mup_shapes.attach import mark_initialized, scaled_parameters
+from speech_mup_shapes.errors import MupError
+from speech_mup_shapes.layers import Readout
+from speech_mup_shapes.names import owned_parameters, parameters_of, require_same_names
+
+
+@torch.no_grad()
+def init_normal(model: nn.Module, std: float = 0.02) -> None:
+    """Draw new weights as NeMo and GPT-2 do, where `std` is their deviation at the base width.
+
+    Biases become 0. Other parameters with one axis, such as a norm's gain, are left as they are.
+    """
+    scaled = scaled_parameters(model)
+    for full_name, module, name, parameter in owned_parameters(model):
+        if full_name not in scaled:  # It is tied to one that is done.
+            continue
+        if name.endswith("bias") or (isinstance(module, Readout) and module.readout_zero_init):
+            parameter.zero_()
+        elif parameter.dim() > 1 and "Norm" not in type(module).__name__:
+            parameter.normal_(std=std * scaled[full_name].deviation_factor)
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                parameter[module.padding_idx] = 0
+    mark_initialized(model)
+
+
+@torch.no_grad()
+def init_like_base(model: nn.Module, base_model: nn.Module) -> None:
+    """Rescale new weights to the size that muP derives from those of a new base model.
+
+    This keeps any initialisation of the model's own, such as Xavier's or a scaled embedding's.
+    """
+    scaled, base = scaled_parameters(model), parameters_of(base_model)
+    require_same_names(scaled, base, "the model", "the base model")
+    if any(isinstance(module, Readout) and module.was_loaded for module in model.modules()):
+        raise MupError("The model's weights are from a checkpoint. Initialise it before loading.")
+    for name, one in scaled.items():
+        sizes = zip(base[name].shape, one.base_shape, strict=True)
+        if base[name].is_meta or any(wanted not in (None, size) for size, wanted in sizes):
+            raise MupError(
+                f"{name} is {list(base[name].shape)} on {base[name].device} in the base model, and "
+                f"its base shape is {one.base_shape}. Pass a model of the base width, with values."
+            )
+    for name, one in scaled.items():
+        if one.parameter.shape != base[name].shape and (size := _root_mean_square(one.parameter)):
+            one.parameter.mul_(_root_mean_square(base[name]) * one.deviation_factor / size)
+    mark_initialized(model)
+
+
+def _root_mean_square(tensor: Tensor) -> float:
+    norm = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # Under FSDP2.
+    return float(whole / tensor.numel() ** 0.5)
