@@ -14,7 +14,7 @@ from torch import nn
 
 from speech_mup_shapes.attach import has_base_shapes, set_base_shapes
 from speech_mup_shapes.check.coordinates import coordinate_check
-from speech_mup_shapes.check.result import require_plot_name
+from speech_mup_shapes.check.result import CoordinateCheck, require_plot_name
 from speech_mup_shapes.cli.config import SECTIONS, Config
 from speech_mup_shapes.cli.factory import OwnCodeError, build, find_factory, imported
 from speech_mup_shapes.errors import MupError, summary
@@ -79,14 +79,17 @@ def check(arguments: argparse.Namespace, config: Config) -> int:
         raise
     except Exception as error:
         raise OwnCodeError(f"A training step failed with {summary(error)}") from error
-    if arguments.json:
-        slopes = {name: s if math.isfinite(s) else None for name, s in result.slopes.items()}
-        verdict = {"passed": result.passed, "offenders": result.offenders}
-        print(json.dumps(verdict | {"widths": result.widths, "slopes": slopes}, indent=2))
-    else:
-        print(f"{result}\nThe plot is {arguments.plot}.")
-    result.plot(arguments.plot)
+    try:
+        result.plot(arguments.plot)
+    finally:  # A plot that cannot be written must not cost the verdict.
+        print(_as_json(result) if arguments.json else f"{result}\nThe plot is {arguments.plot}.")
     return 0 if result.passed else 1
+
+
+def _as_json(result: CoordinateCheck) -> str:
+    slopes = {name: s if math.isfinite(s) else None for name, s in result.slopes.items()}
+    verdict = {"passed": result.passed, "offenders": result.offenders}
+    return json.dumps(verdict | {"widths": result.widths, "slopes": slopes}, indent=2)
 
 
 def _shapes(factory: Callable[..., Any], config: Config) -> BaseShapes:
