@@ -18,7 +18,8 @@ class Ctc(Small):
     def __init__(self):
         inputs = [AUDIO, LENGTHS, LABELS, LENGTHS | {"seq_length": "output"}]
         super().__init__(schema={"cls": tuple, "inputs": inputs})
-        self.front, self.head = nn.Conv1d(1, 256, 20, 10), nn.Conv1d(256, 8, 3)
+        self.front = nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 1024, 20, 10))
+        self.head = nn.Conv1d(1024, 8, 3)
 
     def training_step(self, batch):
         audio, lengths, labels, label_lengths = batch
@@ -42,7 +43,7 @@ class Ctc(Small):
     ],
 )
 def test_it_is_within_two_percent_of_the_real_meter(build):
-    real, dry = (profile(build, [2, 8], memory_limit="48MiB", dry_run=d) for d in (False, True))
+    real, dry = (profile(build, [2, 8], memory_limit="64MiB", dry_run=d) for d in (False, True))
     assert (real.estimate, dry.estimate) == (False, True)
     assert dry.bucket_batch_size == pytest.approx(real.bucket_batch_size, rel=0.02)
     assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
@@ -65,3 +66,19 @@ def test_a_model_larger_than_the_machine_is_sized():
 def test_a_model_that_needs_large_values_is_told_so():
     with pytest.raises(OomptimizerError, match=r"dry run cannot follow.*nonzero.*on a device"):
         profile(Small(lambda model, audio: audio.nonzero()), [100], dry_run=True)
+
+
+def test_half_precision_weights_agree_too():
+    options = {"precision": "bf16-true", "max_batch_size": 8}
+    real, dry = (profile(Small(width=512), dry_run=d, **options) for d in (False, True))
+    assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
+
+
+def test_an_lstms_gates_count():
+    def recur(model, audio):
+        model.states = model.lstm(audio.mT[..., None].contiguous())[0]
+
+    model = Small(recur)
+    model.lstm = nn.LSTM(1, 64)
+    gates = 8 * 1000 * 4 * 64 * 4
+    assert profile(model, dry_run=True, max_batch_size=8, memory_limit="1GiB").peak_bytes[0] > gates

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from speech_oomptimizer.meters.allocations import growth_during
 from speech_oomptimizer.meters.meter import Meter, Reading, older_objects_frozen
-from speech_oomptimizer.meters.storages import storages_of, tensors_in
+from speech_oomptimizer.meters.storages import cpu_tensors_in_sight, storages_of, tensors_in
 from speech_oomptimizer.sizes import shown
 
 log = logging.getLogger("speech_oomptimizer")
@@ -54,9 +54,8 @@ class CpuMeter(Meter):
 
     def _held_bytes(self, model: nn.Module) -> int:
         gc.collect()
-        for found in gc.get_objects():
-            if issubclass(type(found), Tensor):  # isinstance would wake lazy proxies.
-                self._newer[found] = None
+        for found in cpu_tensors_in_sight():
+            self._newer[found] = None
         gc.freeze()
         tensors = [*tensors_in(model), *self._newer.keys()]
         tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]

@@ -4,6 +4,7 @@ Large tensors are fake: they have shapes and no values. Small ones stay real, so
 read its lengths, build its masks and check its loss.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,13 +22,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from speech_oomptimizer.errors import OomptimizerError
 
 aten = torch.ops.aten
-_MOST_REAL_FLOAT_BYTES = 64 << 10
+_MOST_REAL_FLOATS = 16 << 10
+"""Not in bytes, so that a cast never makes a real parameter fake."""
 _MOST_REAL_INDEX_BYTES = 32 << 20
 _NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
     UnsupportedOperatorException,
 )
+_MISSING_RULES: dict[Any, Callable[..., Any]] = {
+    aten._ctc_loss_backward: lambda _, log_probs, *rest: log_probs.new_empty(log_probs.shape),
+    aten._weight_norm_interface_backward: lambda _, v, g, *rest: (v.clone(), g.clone()),
+}
+"""The results' shapes, for operators of speech models that torch cannot run on fake tensors."""
 
 
 class Fakes:
@@ -38,8 +45,8 @@ class Fakes:
     def run(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if not any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs))):
             return self._run_on_values(operator, args, kwargs)
-        if operator.overloadpacket in (aten._ctc_loss, aten._ctc_loss_backward):
-            return self._ctc(operator, args)
+        if operator.overloadpacket is aten._ctc_loss:
+            return self._ctc_tables(args)
         if operator in (aten.index.Tensor, aten.masked_select.default):
             operator, args = _with_masks_as_indices(operator, args)
         try:
@@ -64,13 +71,14 @@ class Fakes:
     def _run_on_shapes(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._mode:
             args, kwargs = tree_map_only(Tensor, _as_fake, (args, kwargs))
-            return operator(*args, **kwargs)
+            result = _MISSING_RULES.get(operator.overloadpacket, operator)(*args, **kwargs)
+            if operator is aten.mkldnn_rnn_layer.default:
+                # torch's rule leaves out what an LSTM keeps: four gates and two states a step.
+                return *result[:3], torch.empty(6 * result[0].nbytes, dtype=torch.uint8)
+            return result
 
-    def _ctc(self, operator: OpOverload, args: Any) -> Any:
-        """torch has no rule for the shapes of CTC's tables."""
-        with self._mode:
-            if operator.overloadpacket is aten._ctc_loss_backward:
-                return torch.empty(args[1].shape, dtype=args[1].dtype)
+    def _ctc_tables(self, args: Any) -> Any:
+        """Their size follows from the targets' lengths."""
         (frames, rows, _), dtype = args[0].shape, args[0].dtype
         longest = int(max(args[3]))
         with self._mode:
@@ -85,8 +93,8 @@ def _aliases(operator: OpOverload) -> bool:
 
 def _is_large(tensor: Tensor) -> bool:
     is_float = tensor.is_floating_point() or tensor.is_complex()
-    most = _MOST_REAL_FLOAT_BYTES if is_float else _MOST_REAL_INDEX_BYTES
-    return tensor.device.type == "cpu" and tensor.numel() * tensor.element_size() > most
+    most = _MOST_REAL_FLOATS if is_float else _MOST_REAL_INDEX_BYTES // tensor.element_size()
+    return tensor.device.type == "cpu" and tensor.numel() > most
 
 
 def _as_fake(tensor: Tensor) -> Tensor:

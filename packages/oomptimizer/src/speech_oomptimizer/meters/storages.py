@@ -1,9 +1,12 @@
 """Finding a model's tensors, and the memory behind a tensor."""
 
+import gc
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
 
@@ -11,6 +14,15 @@ def tensors_in(model: nn.Module) -> Iterator[Tensor]:
     """Parameters and buffers, and also the tensors that modules keep as plain attributes."""
     for module in model.modules():
         yield from (leaf for leaf in tree_leaves(vars(module)) if isinstance(leaf, Tensor))
+
+
+def cpu_tensors_in_sight() -> Iterator[Tensor]:
+    """Every one that the garbage collector can see, but for the stand-ins of `torch.compile`."""
+    for found in gc.get_objects():
+        kind = type(found)  # isinstance would wake lazy proxies.
+        is_real = issubclass(kind, Tensor) and not issubclass(kind, FakeTensor | FunctionalTensor)
+        if is_real and found.is_cpu:
+            yield found
 
 
 def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,6 +46,8 @@ def own_copy(model: Model, settings: Settings) -> tuple[LightningModule, str | P
             f"The model is a {type(built).__name__}. Make it a lightning.pytorch.LightningModule."
         )
     tensors = list(tensors_in(built))
+    if settings.dry_run and any(map(nn.parameter.is_lazy, tensors)):
+        raise OomptimizerError("A dry run cannot shape lazy modules. Run the model once first.")
     if not settings.dry_run and any(tensor.is_meta for tensor in tensors):
         if settings.strategy != "fsdp2":
             raise OomptimizerError("The model is on the meta device. That suits only a dry run.")
@@ -53,7 +55,7 @@ def own_copy(model: Model, settings: Settings) -> tuple[LightningModule, str | P
         stand_ins: dict[int, Any] = {
             id(tensor): _stand_in(tensor)
             for tensor in tensors
-            if (settings.dry_run or not tensor.is_leaf) and not nn.parameter.is_lazy(tensor)
+            if settings.dry_run or not tensor.is_leaf
         }
         try:
             return copy.deepcopy((built, settings.precision), stand_ins)
@@ -75,3 +77,18 @@ def _stand_in(tensor: Tensor) -> Tensor:
             other.copy_(tensor)
     is_parameter = isinstance(tensor, nn.Parameter)
     return nn.Parameter(other, tensor.requires_grad) if is_parameter else other
+
+
+def convert_in_place(model: nn.Module) -> None:
+    """`Module.to` swaps each fake parameter for a new one, and fails if anything refers to it, as
+    weight norm does. This makes it change their data instead.
+    """
+
+    def apply(convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        with torch.no_grad():
+            for tensor in (*model.parameters(), *model.buffers()):
+                if (converted := convert(tensor)).dtype != tensor.dtype:
+                    tensor.data = converted
+        return model
+
+    vars(model)["_apply"] = apply

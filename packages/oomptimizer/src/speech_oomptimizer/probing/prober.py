@@ -12,10 +12,10 @@ from speech_oomptimizer.buckets import Bucket
 from speech_oomptimizer.errors import DoesNotFitError, ModelError, OomptimizerError, described
 from speech_oomptimizer.meters.choice import build_meter
 from speech_oomptimizer.meters.meter import Meter, is_out_of_memory
-from speech_oomptimizer.meters.storages import tensors_in
+from speech_oomptimizer.meters.storages import cpu_tensors_in_sight
 from speech_oomptimizer.probing.batches import worst_batch
 from speech_oomptimizer.probing.layer_drop import run_every_layer
-from speech_oomptimizer.probing.own_copy import own_copy, sparing_the_caller
+from speech_oomptimizer.probing.own_copy import convert_in_place, own_copy, sparing_the_caller
 from speech_oomptimizer.probing.schema import read_schema
 from speech_oomptimizer.probing.settings import Model, Settings
 from speech_oomptimizer.probing.steps import Steps
@@ -47,6 +47,8 @@ def _set_up_and_work(
 ) -> Result:
     torch.default_generator.manual_seed(0)
     own, precision = own_copy(model, settings)
+    if settings.dry_run:
+        convert_in_place(own)
     trainer = build_trainer(settings, precision)
     return while_fitting(trainer, own, settings, lambda: work(_Prober(trainer, settings, meter)))
 
@@ -76,7 +78,7 @@ class _Prober:
         """
         if not self._is_warm:
             # The profiler complains when it sees a tensor freed that it did not see made.
-            _older_than_the_profiler = list(tensors_in(self._model))
+            _older_than_the_profiler = list(cpu_tensors_in_sight())
             for _ in range(self._warm_up_rounds):
                 if (outcome := self._measure(bucket, size)).status == "oom":
                     return outcome
