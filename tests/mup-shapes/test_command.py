@@ -15,7 +15,7 @@ from narrow import shapes_of
 README = (Path(__file__).parents[2] / "packages/mup-shapes/README.md").read_text()
 CONFIG = """\
 factory: own_nets.by_keys
-base_model: {width: 32}
+base_model: {width: 32, tied: 'false'}
 delta_model: {width: '64'}
 model:
   width: 1024
@@ -27,7 +27,8 @@ OWN_NETS = """
 from os import system
 from narrow import Net
 
-def by_keys(width, inner):
+def by_keys(width, inner, tied=False):
+    assert not tied
     return Net(width, inner=4 * int(inner))
 
 def like_nemo(cfg, trainer):

@@ -28,7 +28,8 @@ class LikeNemo(Small):
     def from_pretrained(cls, model_name):
         return Small(width=int(model_name))
 
-def build(width=16):
+def build(width=16, frozen=False):
+    assert not frozen
     return Small(width=width)
 """
 
@@ -86,7 +87,11 @@ def test_every_way_to_build_gives_the_same_model(run):
             "--json", model="own_models.LikeNemo", config="w: 256\nmodel: {sizes: {width: '${w}'}}"
         ),
         run("--json", model="own_models.LikeNemo", config="sizes: {width: 256}"),
-        run("--json", model="own_models:build", config="model: {width: '256'}\nother: 1"),
+        run(
+            "--json",
+            model="own_models:build",
+            config="model: {width: '256', frozen: 'False'}\nother: 1",
+        ),
         run("--json", model="own_models.build", config="width: 256\ntrainer: {devices: 8}"),
         run("--json", "-n", "256", model="own_models.LikeNemo"),
     ]

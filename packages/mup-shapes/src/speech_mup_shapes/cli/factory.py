@@ -121,6 +121,8 @@ def _arguments(
 
 def _unquoted(text: str, parameter: inspect.Parameter) -> Any:
     if parameter.annotation not in (str, "str") and not isinstance(parameter.default, str):
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
         with suppress(ValueError):
             return int(text) if text.isdecimal() else float(text)
     return text

@@ -20,6 +20,7 @@ from speech_oomptimizer.errors import ModelError, OomptimizerError, described
 
 _NEMO_ASR = "nemo.collections.asr.models.ASRModel"
 _CONFIG_PARAMETERS = ("cfg", "config", "conf", "hparams", "args")
+_FLAGS = {"true": True, "false": False}
 _OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
@@ -108,12 +109,13 @@ def _takes(target: Callable[..., Any], name: str) -> bool:
 
 
 def _as_declared(value: Any, parameter: inspect.Parameter) -> Any:
-    """A number in quotes is a number, where the parameter is one."""
-    for kind in int, float:
+    """A number or a flag in quotes is one, where the parameter is."""
+    readers: dict[type, Any] = {int: int, float: float, bool: lambda text: _FLAGS[text.lower()]}
+    for kind, read in readers.items():
         is_declared = parameter.annotation in (kind, kind.__name__)
         if isinstance(value, str) and (is_declared or type(parameter.default) is kind):
-            with suppress(ValueError):
-                return kind(value)
+            with suppress(ValueError, KeyError):
+                return read(value)
     return value
 
 

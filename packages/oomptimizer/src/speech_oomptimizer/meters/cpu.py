@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from speech_oomptimizer.meters.allocations import growth_during
