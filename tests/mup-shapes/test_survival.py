@@ -82,6 +82,12 @@ def test_resuming_never_rescales(loads_first, keeps_metadata):
         init_like_base(resumed, Net(32))
 
 
+def test_a_checkpoint_without_the_readout_is_not_rescaled_either():
+    body = {name: one for name, one in wide().state_dict().items() if "head" not in name}
+    (model := Net(128)).load_state_dict(body, strict=False)
+    assert torch.equal(set_base_shapes(model, shapes_of()).up.bias, body["up.bias"])
+
+
 def test_rescaling_happens_once_and_waits_for_values():
     with torch.device("meta"):
         model = set_base_shapes(Net(128), shapes_of())

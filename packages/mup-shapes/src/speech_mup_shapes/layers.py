@@ -80,7 +80,7 @@ class Readout(nn.Module):
         if (saved := metadata.get(_METADATA_KEY)) is not None:
             self._take_shapes(saved, f"{prefix}weight")
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        self.was_loaded |= f"{prefix}weight" in state_dict
+        self.was_loaded = True  # Even without its own weight: the other layers' were loaded.
 
     def _take_shapes(self, saved: dict[str, Any], name: str) -> None:
         if saved["format_version"] != FORMAT_VERSION:
