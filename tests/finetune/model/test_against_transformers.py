@@ -136,8 +136,8 @@ def test_pretrained_conformer_on_real_speech():
     clips.append(np.concatenate(clips)[: 20 * 16000])
     features = [filterbank(clip) for clip in clips]
     padded, frames = pad_features(features)
-    seqs, layout = frontend(padded, BatchLayout.of(padded, frames))
-    encoded = conformer(seqs, layout)
+    seqs, layout = ours.embed_speech(padded, frames)
+    encoded = layout.pad(conformer(seqs, layout))
     same_features, own_features = [], []
     for place, clip in enumerate(clips):
         length = layout.seq_lens[place]

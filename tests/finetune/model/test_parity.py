@@ -104,9 +104,10 @@ def test_conformer_and_text_path(model):
         for place, length in enumerate(layout.seq_lens):
             assert_close(seqs[place, :length], tensors[f"batch.{name}"][place, :length])
 
-    seqs, layout = model.speech_encoder_frontend(*given("fbank", "fbank"))
-    check("frontend_output", seqs, layout)
-    check("conformer_output", model.speech_encoder.inner(seqs, layout), layout)
+    frames = tensors["batch.fbank_lengths"].tolist()
+    seqs, layout = model.embed_speech(tensors["batch.fbank"], frames)
+    check("frontend_output", layout.pad(seqs), layout)
+    check("conformer_output", layout.pad(model.speech_encoder.inner(seqs, layout)), layout)
 
     source_ids, source_layout = given("source_text_ids", "source_text")
     encoded = model.encode_text(source_ids, source_layout)

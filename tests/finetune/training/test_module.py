@@ -38,6 +38,11 @@ class Watcher(Callback):
         self.losses.append(outputs["loss"].item())
         self.rates.append(module.learning_rate)
         self.norms.append(module.grad_norm.item())
+
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].register_step_post_hook(lambda *_: self.after_step(module))
+
+    def after_step(self, module):
         gradients = [p.grad for p in module.parameters() if p.grad is not None]
         self.clipped_norms.append(torch.nn.utils.get_total_norm(gradients).item())
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import speech_finetune
 from speech_finetune import FinetuneError
@@ -13,6 +14,7 @@ from speech_finetune.data.sampler import Draw
 from speech_finetune.evaluation.losses import loss_sums
 from speech_finetune.model import blocks
 from speech_finetune.model.architecture import NANO, NANO_V2
+from speech_finetune.model.readout import Readout
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.mup import with_shapes
 from speech_mup_shapes import coordinate_check
@@ -37,6 +39,14 @@ def random_loss(model):
     return loss_sums(model, batch, smoothing=0.0).sum() / len(batch.text.labels)
 
 
+@pytest.fixture
+def visible_logits(monkeypatch):
+    """The chunked loss never calls the readout, whose output the check must see."""
+    monkeypatch.setattr(
+        Readout, "loss", lambda self, states, ids, _: cross_entropy(self(states), ids) * len(ids)
+    )
+
+
 def checked(architecture, base_width):
     def build(width):
         scaled = replace(architecture.at_width(width), mup_base_dim=base_width, **SMALL)
@@ -46,6 +56,7 @@ def checked(architecture, base_width):
     return coordinate_check(build, random_loss, [64, 128, 256, 512])
 
 
+@pytest.mark.usefixtures("visible_logits")
 @pytest.mark.parametrize("architecture", [NANO, NANO_V2], ids=["v1", "v2"])
 def test_the_coordinate_check_passes_only_with_all_of_mup(architecture, monkeypatch):
     correct, standard = checked(architecture, 64), checked(architecture, None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -18,7 +19,7 @@ class Targets(NamedTuple):
     """(rows, time): each sequence without its last id."""
     lengths: list[int]
     scored: Tensor
-    """Which of the flattened (rows, time) positions count: not padding, and not the language."""
+    """Which of the packed positions count: all but those that predict the language."""
     labels: Tensor
     """The id that should follow each of those."""
 
@@ -47,8 +48,8 @@ def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw)
     unit_ids = {row: example.unit_ids for row, example in enumerate(examples) if example.unit_ids}
     return Batch(
         *pad_features(features),
-        text=_targets([example.text_ids for example in examples], text.PAD_ID),
-        units=_targets(list(unit_ids.values()), units.PAD_ID) if unit_ids else None,
+        text=targets_of([example.text_ids for example in examples], text.PAD_ID),
+        units=targets_of(list(unit_ids.values()), units.PAD_ID) if unit_ids else None,
         unit_rows=list(unit_ids),
         lines=[example.row.line for example in examples],
         draw=draw,
@@ -56,14 +57,12 @@ def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw)
     )
 
 
-def _targets(sequences: Sequence[Sequence[int]], pad_id: int) -> Targets:
-    lengths = [len(ids) - 1 for ids in sequences]
-    width = max(lengths)
-    return Targets(
-        inputs=torch.tensor([[*ids[:-1], *[pad_id] * (width + 1 - len(ids))] for ids in sequences]),
-        lengths=lengths,
-        scored=torch.tensor(
-            [row * width + step for row, length in enumerate(lengths) for step in range(1, length)]
-        ),
-        labels=torch.tensor([label for ids in sequences for label in ids[2:]]),
-    )
+def targets_of(sequences: Sequence[Sequence[int]], pad_id: int) -> Targets:
+    ids = [np.asarray(one, dtype=np.int64) for one in sequences]
+    lengths = [len(one) - 1 for one in ids]
+    inputs = np.full((len(ids), max(lengths)), pad_id)
+    for row, one in zip(inputs, ids, strict=True):
+        row[: len(one) - 1] = one[:-1]
+    scored = np.delete(np.arange(sum(lengths)), np.cumsum([0, *lengths[:-1]]))
+    labels = np.concatenate([one[2:] for one in ids])
+    return Targets(torch.from_numpy(inputs), lengths, *map(torch.from_numpy, (scored, labels)))

@@ -3,43 +3,53 @@
 from typing import cast
 
 import torch
-from fairseq2.nn import BatchLayout
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch import Tensor
 
 from speech_finetune.data.batch import Batch, Targets
+from speech_finetune.model.packing import Packed
+from speech_finetune.model.readout import Readout
 from speech_finetune.model.t2u import AutoregressiveT2U
 from speech_finetune.model.unity import UnitY
 
 LABEL_SMOOTHING = 0.2
 
+Sequences = tuple[Tensor, Packed]
+
+
+def packed_inputs(inputs: Tensor, lengths: list[int]) -> Sequences:
+    layout = Packed(lengths, inputs.device)
+    return layout.pack(inputs), layout
+
+
+def text_states(model: UnitY, encoded: Sequences, text: Sequences) -> Sequences:
+    return model.decode_text(*text, *encoded), text[1]
+
 
 def loss_sums(model: UnitY, batch: Batch, smoothing: float, *, with_text: bool = True) -> Tensor:
     """Return the summed text loss and unit loss. One that does not apply is 0."""
-    encoded, encoded_layout = model.encode_speech(batch.features, batch.frames)
-    layout = BatchLayout.of(batch.text.inputs, batch.text.lengths)
-    states = model.decode_text(batch.text.inputs, layout, encoded, encoded_layout)
-    text = units = torch.zeros((), dtype=torch.float32, device=states.device)
+    encoded = model.encode_packed(batch.features, batch.frames)
+    states = text_states(model, encoded, packed_inputs(batch.text.inputs, batch.text.lengths))
+    return loss_sums_from(model, states, batch, smoothing, with_text=with_text)
+
+
+def loss_sums_from(
+    model: UnitY, states: Sequences, batch: Batch, smoothing: float, *, with_text: bool
+) -> Tensor:
+    """The same, from the text decoder's states."""
+    seqs, layout = states
+    text = units = torch.zeros((), dtype=torch.float32, device=seqs.device)
     if with_text:
-        text = _summed_loss(model.final_proj, states, batch.text, smoothing)
+        text = _summed_loss(model.final_proj, seqs, batch.text, smoothing)
     if batch.units is not None:
         t2u = cast(AutoregressiveT2U, model.t2u_model)
-        states = states[batch.unit_rows]
-        layout = BatchLayout.of(states, [batch.text.lengths[row] for row in batch.unit_rows])
-        unit_layout = BatchLayout.of(batch.units.inputs, batch.units.lengths)
-        states = t2u(states, layout, batch.units.inputs, unit_layout)
-        units = _summed_loss(t2u.final_proj, states, batch.units, smoothing)
+        ids = packed_inputs(batch.units.inputs, batch.units.lengths)
+        seqs = t2u(*layout.select(seqs, batch.unit_rows), *ids)
+        units = _summed_loss(t2u.final_proj, seqs, batch.units, smoothing)
     return torch.stack([text, units])
 
 
-def _summed_loss(
-    projection: nn.Module, states: Tensor, targets: Targets, smoothing: float
-) -> Tensor:
-    logits = projection(states.flatten(0, 1).index_select(0, targets.scored))
-    # Meta spreads the smoothing over the other classes, and torch over all of them.
-    classes = logits.size(-1)
-    spread = min(1.0, smoothing * classes / (classes - 1))
-    return cross_entropy(logits.float(), targets.labels, reduction="sum", label_smoothing=spread)
+def _summed_loss(readout: Readout, states: Tensor, targets: Targets, smoothing: float) -> Tensor:
+    return readout.loss(states.index_select(0, targets.scored), targets.labels, smoothing)
 
 
 class LossTotals:

@@ -1,14 +1,22 @@
 """The length adaptor, which shortens the Conformer's output for the text decoder."""
 
+from typing import cast
+
 from fairseq2.models.transformer import AttentionBiasCache
-from fairseq2.nn import BatchLayout, Linear
+from fairseq2.nn import Linear
 from torch import Tensor, nn
-from torch.nn.functional import glu, pad, relu
+from torch.nn.functional import glu, linear, pad, relu
 
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import Blocks
 from speech_finetune.model.conformer import build_conformer
-from speech_finetune.model.padding import convolve
+from speech_finetune.model.packing import Packed
+
+
+def _pool(conv: nn.Conv1d, seqs: Tensor, windows: Tensor) -> Tensor:
+    gathered = pad(seqs, (0, 0, 0, 1)).index_select(0, windows.flatten())
+    by_channel = gathered.unflatten(0, windows.shape).mT.flatten(1)
+    return glu(linear(by_channel, conv.weight.flatten(1), conv.bias))
 
 
 class AdaptorLayer(nn.Module):
@@ -30,21 +38,14 @@ class AdaptorLayer(nn.Module):
     def _pooling(self, width: int) -> nn.Conv1d:
         return nn.Conv1d(width, 2 * width, self.kernel_size, self.stride, self.kernel_size // 2)
 
-    def _pooled_length(self, length: int) -> int:
+    def pooled_length(self, length: int) -> int:
         return (length - self.kernel_size % 2) // self.stride + 1
 
-    def _pool(self, conv: nn.Conv1d, seqs: Tensor, layout: BatchLayout) -> Tensor:
-        length = seqs.size(1)
-        if length < self.kernel_size:
-            # On so short an input, torch's bfloat16 kernel for CPUs returns garbage gradients.
-            seqs = pad(seqs, (0, 0, 0, self.kernel_size - length))
-            layout = BatchLayout.of(seqs, list(layout.seq_lens))
-        return glu(convolve(conv, seqs, layout)[:, : self._pooled_length(length)])
-
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> tuple[Tensor, BatchLayout]:
-        residual = self._pool(self.residual_conv, self.residual_layer_norm(seqs), layout)
-        pooled = self._pool(self.self_attn_conv, self.self_attn_layer_norm(seqs), layout)
-        layout = BatchLayout.of(pooled, [self._pooled_length(n) for n in layout.seq_lens])
+    def forward(self, seqs: Tensor, layout: Packed) -> tuple[Tensor, Packed]:
+        counts = [self.pooled_length(length) for length in layout.seq_lens]
+        windows, layout = layout.windows(counts, self.kernel_size, self.stride)
+        residual = _pool(self.residual_conv, self.residual_layer_norm(seqs), windows)
+        pooled = _pool(self.self_attn_conv, self.self_attn_layer_norm(seqs), windows)
         attended = self.self_attn(pooled, layout, pooled, layout, pooled, AttentionBiasCache())
         seqs = residual + self.dropout(attended)
         return seqs + self.dropout(self.ffn(self.ffn_layer_norm(seqs))), layout
@@ -64,7 +65,12 @@ class AdaptedEncoder(nn.Module):
         )
         self.layer_norm = blocks.norm()
 
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> tuple[Tensor, BatchLayout]:
+    def output_length(self, positions: int) -> int:
+        for layer in self.adaptor_layers:
+            positions = cast(AdaptorLayer, layer).pooled_length(positions)
+        return positions
+
+    def forward(self, seqs: Tensor, layout: Packed) -> tuple[Tensor, Packed]:
         seqs = self.inner_layer_norm(self.inner(seqs, layout))
         seqs = seqs + 0.5 * self.proj2(relu(self.proj1(seqs)))
         for layer in self.adaptor_layers:

@@ -21,13 +21,13 @@ from fairseq2.nn import (
     SinusoidalPositionEncoder,
     StandardEmbedding,
     StandardLayerNorm,
-    TiedProjection,
     init_scaled_embedding,
 )
-from torch.nn import Module, Parameter
+from torch.nn import Module, Parameter, SiLU
 
-from speech_finetune.model.padding import PaddedSDPA
-from speech_finetune.model.scaling import scale_input, scale_output
+from speech_finetune.model.attention import PlainAttention
+from speech_finetune.model.readout import Readout
+from speech_finetune.model.scaling import scale_output
 
 UNIT_FIRST_POSITION = 2
 
@@ -49,14 +49,12 @@ class Blocks:
     def norm(self) -> StandardLayerNorm:
         return StandardLayerNorm(self.width, bias=True)
 
-    def feed_forward(
-        self, inner_dim: int, activation: Module | None = None
-    ) -> StandardFeedForwardNetwork:
+    def feed_forward(self, inner_dim: int, *, silu: bool = False) -> StandardFeedForwardNetwork:
         return StandardFeedForwardNetwork(
             self.width,
             inner_dim,
             bias=True,
-            inner_activation=activation,
+            inner_activation=SiLU() if silu else None,
             gangs=self._gangs,
             device=self._device,
         )
@@ -74,7 +72,7 @@ class Blocks:
     def attention(
         self, heads: int, dropout: float, *, causal: bool = False
     ) -> StandardMultiheadAttention:
-        return self.attention_with(heads, PaddedSDPA(causal=causal, dropout=dropout))
+        return self.attention_with(heads, PlainAttention(causal=causal, dropout=dropout))
 
     def encoder(
         self, depth: int, heads: int, ffn_dim: int, dropout: float
@@ -124,8 +122,6 @@ class Blocks:
         frontend.scale = self.embedding_scale
         return frontend
 
-    def projection(self, embedding: StandardEmbedding, *, tied: bool) -> TiedProjection:
+    def projection(self, embedding: StandardEmbedding, *, tied: bool) -> Readout:
         weight = embedding.weight if tied else Parameter(embedding.weight.detach().clone())
-        projection = TiedProjection(weight, bias=None)
-        scale_input(projection, self.readout_scale)
-        return projection
+        return Readout(weight, self.readout_scale)

@@ -1,53 +1,89 @@
-"""The speech encoder up to the adaptor."""
+"""The speech encoder up to the adaptor. It takes packed batches."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from fairseq2.models.conformer import ConformerBlock, ConformerConvolution
 from fairseq2.models.transformer import (
     SDPA,
+    AttentionBiasCache,
     IdentityBias,
     RelativePositionalEncoding,
-    RelativePositionSDPA,
-    ShawRelativePositionSDPA,
     StandardTransformerEncoder,
 )
-from fairseq2.models.wav2vec2 import Wav2Vec2FbankFeatureExtractor, Wav2Vec2Frontend
-from fairseq2.nn import BatchLayout, Linear
+from fairseq2.models.wav2vec2 import Wav2Vec2Frontend
+from fairseq2.nn import BatchLayout, Linear, StandardLayerNorm
 from torch import Tensor, nn
-from torch.nn.functional import glu, linear, silu
+from torch.nn.functional import conv2d, glu, linear, silu
 
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION, Architecture
+from speech_finetune.model.attention import RelativeAttention, ShawAttention
 from speech_finetune.model.blocks import Blocks
-from speech_finetune.model.padding import convolve, real_positions
+from speech_finetune.model.packing import Packed, spread
+from speech_finetune.model.recomputing import recomputed
+
+_LENGTH_STEP = 64
 
 
-class BatchNormConvolution(nn.Module):
-    """v1's convolution module. Unlike fairseq2's, it keeps padding out of the statistics."""
+class Convolution(nn.Module):
+    """v1's is centred and has BatchNorm. v2's is causal and has LayerNorm."""
 
-    def __init__(self, width: int, kernel_size: int) -> None:
+    def __init__(self, width: int, kernel_size: int, *, causal: bool) -> None:
         super().__init__()
+        self.causal = causal
         self.pointwise_conv1 = nn.Conv1d(width, 2 * width, 1, bias=False)
-        self.depthwise_conv = nn.Conv1d(
-            width, width, kernel_size, padding="same", groups=width, bias=False
-        )
-        self.batch_norm = nn.BatchNorm1d(width)
+        self.depthwise_conv = nn.Conv1d(width, width, kernel_size, groups=width, bias=False)
+        if causal:
+            self.layer_norm = StandardLayerNorm(width, bias=True)
+        else:
+            self.batch_norm = nn.BatchNorm1d(width)
         self.pointwise_conv2 = nn.Conv1d(width, width, 1, bias=False)
 
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> Tensor:
-        seqs = glu(linear(seqs, self.pointwise_conv1.weight.squeeze(-1)))
-        seqs = convolve(self.depthwise_conv, seqs, layout)
-        frames = self._normalize(seqs.flatten(0, 1), layout)
-        return linear(silu(frames), self.pointwise_conv2.weight.squeeze(-1)).view(seqs.shape)
+    def forward(self, seqs: Tensor, layout: Packed, norm: nn.Module) -> Tensor:
+        """`norm` is applied first."""
+        first, last = self.pointwise_conv1.weight, self.pointwise_conv2.weight
+        seqs = recomputed(lambda x: linear(norm(x), first.squeeze(-1)), seqs)
+        seqs = self._depthwise(glu(seqs), layout)
+        seqs = self.layer_norm(seqs) if self.causal else self.batch_norm(seqs)
+        return recomputed(lambda x: linear(silu(x), last.squeeze(-1)), seqs)
 
-    def _normalize(self, frames: Tensor, layout: BatchLayout) -> Tensor:
-        if not (self.batch_norm.training and layout.padded):
-            return cast(Tensor, self.batch_norm(frames))
-        # Sorting finds the real frames without the wait for the GPU that a boolean index costs.
-        order = torch.argsort(~real_positions(layout).flatten(), stable=True)
-        real = order[: sum(layout.seq_lens)]
-        normalized = self.batch_norm(frames.index_select(0, real))
-        return torch.zeros_like(frames).index_copy(0, real, normalized)
+    @torch.compiler.disable
+    def _depthwise(self, seqs: Tensor, layout: Packed) -> Tensor:
+        """One convolution covers all the clips, with enough zeros between them."""
+        weight = self.depthwise_conv.weight
+        width, _, size = weight.shape
+        before = size - 1 if self.causal else (size - 1) // 2
+        gap = max(before, size - 1 - before)
+        places = layout.with_gaps(gap)
+        length = len(seqs) + gap * (len(layout.seq_lens) - 1) + size - 1
+        # Kernels are built, and kept, for each length that they meet.
+        length += -length % _LENGTH_STEP
+        # As an image one pixel wide, with channels last, it is several times faster on a CPU.
+        image = spread(seqs, places + before, length).view(1, length, 1, width).permute(0, 3, 1, 2)
+        output = conv2d(image, weight.unsqueeze(-1), groups=width)
+        return output.permute(0, 2, 3, 1).reshape(-1, width).index_select(0, places)
+
+
+class ConformerLayer(ConformerBlock):  # type: ignore[misc]
+    """fairseq2's, but it keeps a third less for the backward pass, by repeating cheap steps."""
+
+    def forward(self, seqs: Tensor, layout: BatchLayout, cache: AttentionBiasCache) -> Tensor:
+        fed = _feed_forward(self.ffn1, self.ffn1_layer_norm, seqs)
+        seqs = seqs.add(_drop(self.ffn1_dropout, fed), alpha=0.5)
+        seqs = self._forward_self_attn(seqs, layout, cache)
+        convolved = cast(Convolution, self.conv)(seqs, layout, self.conv_layer_norm)
+        seqs = seqs + _drop(self.conv_dropout, convolved)
+        fed = _feed_forward(self.ffn2, self.ffn2_layer_norm, seqs)
+        return self.layer_norm(seqs.add(_drop(self.ffn2_dropout, fed), alpha=0.5))
+
+
+def _feed_forward(ffn: Any, norm: nn.Module, seqs: Tensor) -> Tensor:
+    inner = recomputed(lambda x: ffn.inner_proj(norm(x)), seqs)
+    return recomputed(lambda x: ffn.output_proj(ffn.inner_activation(x)), inner)
+
+
+def _drop(dropout: nn.Module | None, seqs: Tensor) -> Tensor:
+    return seqs if dropout is None else cast(Tensor, dropout(seqs))
 
 
 def build_frontend(architecture: Architecture) -> Wav2Vec2Frontend:
@@ -55,7 +91,7 @@ def build_frontend(architecture: Architecture) -> Wav2Vec2Frontend:
     frontend = Wav2Vec2Frontend(
         architecture.model_dim,
         feature_dim,
-        Wav2Vec2FbankFeatureExtractor(FBANK_BINS, FRAMES_PER_POSITION),
+        feature_extractor=None,
         pos_encoder=None,
         dropout_p=architecture.speech_dropout,
     )
@@ -72,31 +108,28 @@ def build_conformer(architecture: Architecture, blocks: Blocks) -> StandardTrans
     if architecture.version == "v1":
         positions = RelativePositionalEncoding(width, architecture.speech_max_seq_len)
 
-    def build_layer() -> ConformerBlock:
+    def build_layer() -> ConformerLayer:
         sdpa: SDPA
         if positions is not None:
-            sdpa = RelativePositionSDPA(width, heads, positions, IdentityBias())
-            conv = cast(ConformerConvolution, BatchNormConvolution(width, kernel_size))
+            sdpa = RelativeAttention(width, heads, positions, IdentityBias())
         else:
-            sdpa = ShawRelativePositionSDPA(
+            sdpa = ShawAttention(
                 width,
                 heads,
                 IdentityBias(),
                 architecture.shaw_max_left,
                 max_rhs_rel_pos=architecture.shaw_max_right,
             )
-            conv = ConformerConvolution(
-                width, kernel_size, causal_depthwise_conv=True, norm_type="layer_norm"
-            )
-        return ConformerBlock(
+        conv = Convolution(width, kernel_size, causal=positions is None)
+        return ConformerLayer(
             ffn1_layer_norm=blocks.norm(),
-            ffn1=blocks.feed_forward(architecture.speech_ffn_dim, nn.SiLU()),
+            ffn1=blocks.feed_forward(architecture.speech_ffn_dim, silu=True),
             self_attn_layer_norm=blocks.norm(),
             self_attn=blocks.attention_with(heads, sdpa),
             conv_layer_norm=blocks.norm(),
-            conv=conv,
+            conv=cast(ConformerConvolution, conv),
             ffn2_layer_norm=blocks.norm(),
-            ffn2=blocks.feed_forward(architecture.speech_ffn_dim, nn.SiLU()),
+            ffn2=blocks.feed_forward(architecture.speech_ffn_dim, silu=True),
             layer_norm=blocks.norm(),
             dropout_p=architecture.speech_dropout,
         )

@@ -6,16 +6,17 @@ from fairseq2.nn import BatchLayout, IncrementalStateBag
 from torch import Tensor, nn
 
 from speech_finetune.model.adaptor import AdaptedEncoder
-from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.architecture import FRAMES_PER_POSITION, Architecture
 from speech_finetune.model.blocks import Blocks
 from speech_finetune.model.conformer import build_frontend
 from speech_finetune.model.nar_t2u import NonAutoregressiveT2U
+from speech_finetune.model.packing import Packed
 from speech_finetune.model.t2u import AutoregressiveT2U
 from speech_finetune.vocab import text
 
+SPEECH_ENCODER_PARTS = ("speech_encoder_frontend", "speech_encoder")
 SPEECH_TO_TEXT_PARTS = (
-    "speech_encoder_frontend",
-    "speech_encoder",
+    *SPEECH_ENCODER_PARTS,
     "text_decoder_frontend",
     "text_decoder",
     "final_proj",
@@ -25,7 +26,7 @@ TEXT_ENCODER_PART = "text_encoder"
 
 
 class UnitY(nn.Module):
-    """Tensors are (batch, time, ...), padded on the right; a layout holds their lengths."""
+    """A layout says how a tensor holds its sequences: packed, or padded on the right."""
 
     t2u_model: AutoregressiveT2U | NonAutoregressiveT2U
 
@@ -64,11 +65,23 @@ class UnitY(nn.Module):
             t2u = AutoregressiveT2U if architecture.version == "v1" else NonAutoregressiveT2U
             self.t2u_model = t2u(architecture, blocks)
 
-    def encode_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, BatchLayout]:
-        """Encode filterbanks of (batch, frames, 80)."""
-        seqs, layout = self.speech_encoder_frontend(features, BatchLayout.of(features, frames))
-        seqs, layout = self.speech_encoder(seqs, layout)
+    def embed_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, Packed]:
+        """From filterbanks of (batch, frames, 80) to the Conformer's input."""
+        layout = Packed([count // FRAMES_PER_POSITION for count in frames], features.device)
+        whole = features[:, : layout.max_seq_len * FRAMES_PER_POSITION]
+        stacked = whole.reshape(len(frames), layout.max_seq_len, -1)
+        seqs, _ = self.speech_encoder_frontend(layout.pack(stacked), layout)
         return seqs, layout
+
+    def encode_packed(self, features: Tensor, frames: list[int]) -> tuple[Tensor, Packed]:
+        seqs, layout = self.speech_encoder(*self.embed_speech(features, frames))
+        return seqs, layout
+
+    def encode_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, BatchLayout]:
+        """The same, padded for decoding."""
+        seqs, layout = self.encode_packed(features, frames)
+        padded = layout.pad(seqs)
+        return padded, BatchLayout.of(padded, list(layout.seq_lens))
 
     def encode_text(self, ids: Tensor, layout: BatchLayout) -> Tensor:
         seqs, layout = self.text_encoder_frontend(ids, layout)
@@ -85,6 +98,11 @@ class UnitY(nn.Module):
         """Return a state for each of `ids`. `final_proj` turns it into the next id's logits."""
         seqs, layout = self.text_decoder_frontend(ids, layout, state_bag=cache)
         return self.text_decoder(seqs, layout, encoded, encoded_layout, state_bag=cache)
+
+    def layers(self) -> list[nn.Module]:
+        """The repeated parts, which are recomputed, compiled and sharded one by one."""
+        lists = (part for part in self.modules() if isinstance(part, nn.ModuleList))
+        return [layer for layers in lists for layer in layers]
 
     def speech_path(self, *, with_t2u: bool) -> "UnitY":
         """The parts that speech passes through, sharing their weights with this model.

@@ -66,6 +66,12 @@ class FinetuneModule(LightningModule):
         # Lightning averages over an update's batches and ranks, but these shares must add up.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, closure: Any = None
+    ) -> None:  # type: ignore[override]
+        super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        optimizer.zero_grad()
+
     def on_validation_start(self) -> None:
         self.evaluation = LossTotals()
 

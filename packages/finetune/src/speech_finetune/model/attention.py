@@ -1,0 +1,126 @@
+"""Attention over packed and padded batches, with or without relative positions."""
+
+from typing import cast
+
+import torch
+from fairseq2.models.transformer import (
+    SDPA,
+    AttentionBiasCache,
+    RelativePositionSDPA,
+    ShawRelativePositionSDPA,
+)
+from fairseq2.nn import BatchLayout
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from speech_finetune.model import tiles
+from speech_finetune.model.dropout import draw_seed
+from speech_finetune.model.packing import Packed
+from speech_finetune.model.padding import real_positions
+
+_MOST_SCORES_WITHOUT_TILES = 48 * 48
+"""Of one head and clip. Up to here a loop over the clips costs more than their padding."""
+
+
+class Attention(SDPA):
+    """Tensors are (positions, heads, head width), or padded as (batch, time, heads, head width).
+
+    fairseq2's `TorchSDPA` builds its mask row by row, and can mask every key of a padded query.
+    """
+
+    causal = False
+    dropout = 0.0
+    tiles_on_cpu = True
+    """Without tiles, a CPU runs the operators that a GPU would."""
+
+    @torch.compiler.disable  # It would compile anew for each batch's lengths.
+    def forward(
+        self,
+        q: Tensor,
+        q_layout: BatchLayout,
+        k: Tensor,
+        k_layout: BatchLayout,
+        v: Tensor,
+        bias_cache: AttentionBiasCache,
+        *,
+        needs_weights: bool = False,
+    ) -> tuple[Tensor, None]:
+        if not isinstance(q_layout, Packed):
+            if self.causal and q.size(1) not in (1, k.size(1)):
+                raise ValueError("With cached keys, decode one position at a time.")
+            return self._fused(q, k, v, real_positions(k_layout) if k_layout.padded else None), None
+
+        keys = cast(Packed, k_layout)
+        q, *relative = self._queries_and_table(q, keys.max_seq_len)
+        is_long = q_layout.max_seq_len * keys.max_seq_len > _MOST_SCORES_WITHOUT_TILES
+        if self.tiles_on_cpu and q.is_cpu and is_long:
+            pairs = zip(q_layout.seq_lens, keys.seq_lens, strict=True)
+            lengths = [length for pair in pairs for length in pair]
+            seed = draw_seed() if self._rate else 0
+            return tiles.attend([q, k, v, *relative], lengths, self.causal, self._rate, seed), None
+        bias = _bias(q_layout.pad(relative[0]), relative[1]) if relative else None
+        output = self._fused(q_layout.pad(q), keys.pad(k), keys.pad(v), keys.is_real, bias)
+        return q_layout.pack(output), None
+
+    @property
+    def _rate(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def _queries_and_table(self, q: Tensor, longest: int) -> tuple[Tensor, ...]:
+        """The queries for the keys; then, if positions count, those for the offsets, and a table.
+
+        The table has a row for each key's offset from its query, from `1 - longest` upwards.
+        """
+        return (q,)
+
+    def _fused(
+        self, q: Tensor, k: Tensor, v: Tensor, is_real: Tensor | None, bias: Tensor | None = None
+    ) -> Tensor:
+        # A causal query never reaches the padding, which lies to its right.
+        mask = None if is_real is None or self.causal else is_real[:, None, None]
+        if bias is not None and mask is not None:
+            mask = torch.where(mask, bias, -torch.inf)
+        output = scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            dropout_p=self._rate,
+            is_causal=self.causal and q.size(1) > 1,
+        )
+        return output.transpose(1, 2)
+
+
+def _bias(queries: Tensor, table: Tensor) -> Tensor:
+    """(batch, heads, time, time), from (batch, time, heads, head width)."""
+    batch, time, heads, width = queries.shape
+    # With a spare offset, reading the rows one shorter shifts each by one against the last.
+    table = pad(table * width**-0.5, (0, 0, 0, 0, 0, 1))
+    by_offset = queries.permute(2, 0, 1, 3).flatten(1, 2) @ table.permute(1, 2, 0)
+    shifted = by_offset.view(heads, batch, -1)[..., time - 1 : -1].unflatten(-1, (time, -1))
+    return shifted[..., :time].transpose(0, 1)
+
+
+class PlainAttention(Attention):
+    def __init__(self, *, causal: bool, dropout: float) -> None:
+        super().__init__()
+        self.causal = causal
+        self.dropout = dropout
+
+
+class RelativeAttention(Attention, RelativePositionSDPA):  # type: ignore[misc]
+    """v1's, after Transformer-XL. The parameters are fairseq2's."""
+
+    def _queries_and_table(self, q: Tensor, longest: int) -> tuple[Tensor, ...]:
+        table = self.r_proj(self.pos_encoding(q.new_empty(longest, 0)))
+        for_keys, for_offsets = (q + bias.to(q.dtype) for bias in (self.u_bias, self.v_bias))
+        return for_keys, for_offsets, table.unflatten(-1, (self.num_heads, -1))
+
+
+class ShawAttention(Attention, ShawRelativePositionSDPA):  # type: ignore[misc]
+    """v2's. fairseq2's looks up a vector for every pair of positions, and this for every offset."""
+
+    def _queries_and_table(self, q: Tensor, longest: int) -> tuple[Tensor, ...]:
+        left, right = self.max_lhs_rel_pos, self.max_rhs_rel_pos
+        rows = torch.arange(1 - longest, longest, device=q.device).clamp(-left, right) + left
+        return q, q, self.rel_k_embed(rows)[:, None].expand(-1, self.num_heads, -1)

@@ -1,0 +1,95 @@
+"""Batches without padding: the positions of all clips, one after another in one matrix."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from fairseq2.nn import BatchLayout
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def to_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Only a copy from pinned memory lets the host go on while a GPU works."""
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class Packed(BatchLayout):  # type: ignore[misc]
+    """The layout of (positions, ...). Its indices are made on the host, once for all layers.
+
+    fairseq2's own packed layout launches a kernel for each clip.
+    """
+
+    packed = True
+    padded = False
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self._seq_lens = list(lengths)
+        self._max_seq_len = max(lengths)
+        self.device = device
+        self.starts = np.cumsum([0, *lengths])
+        """Of each clip, and then the total."""
+        self._clips = np.repeat(np.arange(len(lengths)), lengths)
+        self._steps = np.arange(self.starts[-1]) - self.starts[self._clips]
+        self._gapped: dict[int, Tensor] = {}
+
+    def __repr__(self) -> str:
+        return f"Packed({self._seq_lens})"
+
+    @cached_property
+    def position_indices(self) -> Tensor:
+        return to_device(self._steps, self.device)
+
+    @cached_property
+    def is_real(self) -> Tensor:
+        """(clips, longest), true inside each clip."""
+        lengths = np.array(self._seq_lens)
+        return to_device(np.arange(self._max_seq_len) < lengths[:, None], self.device)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return to_device(self._clips * self._max_seq_len + self._steps, self.device)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """From (clips, time, ...)."""
+        return padded[:, : self._max_seq_len].flatten(0, 1).index_select(0, self._places)
+
+    def pad(self, seqs: Tensor) -> Tensor:
+        """To (clips, longest, ...), with zeros."""
+        shape = len(self._seq_lens), self._max_seq_len
+        return spread(seqs, self._places, shape[0] * shape[1]).unflatten(0, shape)
+
+    def with_gaps(self, gap: int) -> Tensor:
+        """Where each position lies if `gap` empty ones part the clips."""
+        if gap not in self._gapped:
+            places = np.arange(len(self._clips)) + gap * self._clips
+            self._gapped[gap] = to_device(places, self.device)
+        return self._gapped[gap]
+
+    def select(self, seqs: Tensor, clips: Sequence[int]) -> tuple[Tensor, "Packed"]:
+        """`clips` must ascend."""
+        if len(clips) == len(self._seq_lens):
+            return seqs, self
+        places = to_device(np.flatnonzero(np.isin(self._clips, clips)), self.device)
+        return seqs.index_select(0, places), Packed([self._seq_lens[c] for c in clips], self.device)
+
+    def windows(self, counts: Sequence[int], size: int, stride: int) -> tuple[Tensor, "Packed"]:
+        """The positions in each centred window, and the windows' layout.
+
+        One past the last position stands for whatever lies outside the window's clip.
+        """
+        pooled = Packed(counts, self.device)
+        steps = pooled._steps[:, None] * stride + np.arange(size) - size // 2
+        start, end = (self.starts[pooled._clips + n, None] for n in (0, 1))
+        places = np.where((steps >= 0) & (start + steps < end), start + steps, self.starts[-1])
+        return to_device(places, self.device), pooled
+
+
+def spread(seqs: Tensor, places: Tensor, size: int) -> Tensor:
+    """Put each position at its place among `size` zeros."""
+    # Unlike index_copy, this does not keep `seqs` for the backward pass.
+    return seqs.new_zeros(size, *seqs.shape[1:]).index_put_((places,), seqs)

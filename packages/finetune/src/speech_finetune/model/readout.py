@@ -1,0 +1,98 @@
+"""The projection to a vocabulary, and a loss that never holds all of its logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+_LOGITS_IN_CHUNK = 1 << 22
+_FEWEST_ROWS_IN_CHUNK = 128
+"""Each chunk reads the whole table, and its gradient."""
+_GPU_CHUNK_FACTOR = 16
+"""There, launching a kernel costs more than missing a cache."""
+
+
+class Readout(nn.Module):
+    def __init__(self, weight: nn.Parameter, scale: float) -> None:
+        """`scale` is muP's factor on the input."""
+        super().__init__()
+        self.weight = weight
+        self.scale = scale
+
+    def forward(self, states: Tensor) -> Tensor:
+        return linear(states * self.scale, self.weight)
+
+    def loss(self, states: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """The summed cross-entropy of (rows, width), in float32."""
+        device = states.device.type
+        is_mixed = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_mixed else self.weight.dtype
+        # Meta spreads the smoothing over the other classes, and torch over all of them.
+        classes = len(self.weight)
+        spread = min(1.0, smoothing * classes / (classes - 1))
+        states, weight = (states * self.scale).to(dtype), self.weight.to(dtype)
+        if not torch.is_grad_enabled():
+            return _in_chunks(states, weight, labels, spread, (False, False))[0]
+        loss: Tensor = _ChunkedLoss.apply(states, weight, labels, spread)
+        return loss
+
+
+def _in_chunks(
+    states: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    spread: float,
+    wanted: tuple[bool, bool],
+    factor: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, and `factor` times its gradients by the states and the weight, if `wanted`."""
+    classes = len(weight)
+    room = _LOGITS_IN_CHUNK * (1 if states.is_cpu else _GPU_CHUNK_FACTOR)
+    chunks = -(-len(states) // max(_FEWEST_ROWS_IN_CHUNK, room // classes))
+    rows = -(-len(states) // chunks)
+    of_states = torch.empty_like(states) if wanted[0] else None
+    of_weight = torch.empty_like(weight) if wanted[1] else None
+    loss = states.new_zeros((), dtype=torch.float32)
+    with torch.autocast(states.device.type, enabled=False):
+        for start in range(0, len(states), rows):
+            chunk, right = states[start : start + rows], labels[start : start + rows, None]
+            scores = (chunk @ weight.T).float()
+            torch.log_softmax(scores, -1, out=scores)
+            loss -= (1 - spread) * scores.gather(1, right).sum() + spread * scores.mean(1).sum()
+            if any(wanted):
+                scores.exp_().sub_(spread / classes)
+                scores.scatter_add_(1, right, scores.new_full(right.shape, spread - 1))
+                scores = (scores if factor is None else scores.mul_(factor)).to(weight.dtype)
+                if of_states is not None:
+                    torch.mm(scores, weight, out=of_states[start : start + rows])
+                if of_weight is not None:
+                    of_weight.addmm_(scores.T, chunk, beta=1 if start else 0)
+            del scores  # Or two chunks would be held at once.
+    return loss, of_states, of_weight
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand.
+
+    In float16 they would underflow before the loss is scaled, so there the logits are made twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, spread: float) -> Tensor:
+        ctx.spread, ctx.is_late = spread, weight.dtype == torch.float16
+        wanted = (False, False) if ctx.is_late else ctx.needs_input_grad[:2]
+        loss, *ctx.gradients = _in_chunks(states, weight, labels, spread, wanted)
+        if ctx.is_late:
+            ctx.save_for_backward(states, weight, labels)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_late:
+            states, weight, labels = ctx.saved_tensors
+            wanted = ctx.needs_input_grad[:2]
+            return *_in_chunks(states, weight, labels, ctx.spread, wanted, factor)[1:], None, None
+        # Handed over, not shared, so that autograd need not copy a gigabyte.
+        gradients = vars(ctx).pop("gradients")
+        return *(None if one is None else one.mul_(factor) for one in gradients), None, None

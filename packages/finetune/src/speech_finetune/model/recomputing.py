@@ -1,0 +1,57 @@
+"""Computing activations again in the backward pass, instead of keeping them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputed(function: Callable[[Tensor], Tensor], seqs: Tensor) -> Tensor:
+    """torch stops once it has what it needs, so a closing projection is not run twice."""
+    if not torch.is_grad_enabled():
+        return function(seqs)
+    output: Tensor = checkpoint(function, seqs, use_reentrant=False)
+    return output
+
+
+def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d]:
+    return [part for part in module.modules() if isinstance(part, nn.BatchNorm1d)]
+
+
+@contextmanager
+def statistics_spared(module: nn.Module) -> Iterator[None]:
+    """Have each BatchNorm update copies of its running statistics, which are then dropped."""
+    originals = {norm: dict(norm._buffers) for norm in batch_norms(module)}
+    for norm in originals:
+        norm._buffers.update({name: buffer.clone() for name, buffer in norm.named_buffers()})
+    try:
+        yield
+    finally:
+        for norm, buffers in originals.items():
+            norm._buffers.update(buffers)
+
+
+def wrap_layer(layer: nn.Module, *, checkpointing: bool, compiled: bool) -> None:
+    """Only `forward` is replaced, so names and hooks stay as they are."""
+    forward: Callable[..., Any] = type(layer).forward
+    if compiled:
+        forward = torch.compile(forward, dynamic=True)
+    if checkpointing:
+        forward = partial(_checkpointed, forward)
+    layer.forward = partial(forward, layer)
+
+
+def _checkpointed(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(layer, *args, **kwargs)
+    return checkpoint(
+        partial(forward, layer),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), statistics_spared(layer)),
+        **kwargs,
+    )
