@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+import time
 from functools import cache
 from pathlib import Path
 
@@ -112,3 +113,31 @@ def metric(out, column):
     """One column of a run's metrics.csv, by step."""
     with (out / "metrics.csv").open() as file:
         return {int(r["step"]): float(r[column]) for r in csv.DictReader(file) if r[column]}
+
+
+def arguments(out, settings, version="v1", data=MANIFEST):
+    """For the command, as `train` is for the function."""
+    flags = ["--model", card(version), "--train", data, "--eval", data, "--out", out]
+    settings = {"trainer.accelerator": "cpu", "trainer.log_every_n_steps": 1} | settings
+    return ["train", *flags, *(f"{key}={value}" for key, value in settings.items())]
+
+
+def assert_same_run(first, second):
+    for name in "train_loss", "learning_rate":
+        assert metric(first, name) == metric(second, name)
+    # A run also evaluates where it ends.
+    assert metric(first, "eval_loss").items() <= metric(second, "eval_loss").items()
+    assert_same_weights(load(first), load(second))
+
+
+def stop_after_step(step, out, process, stop):
+    """Call `stop` once that step is evaluated. Return what the process wrote to stderr."""
+    try:
+        while process.poll() is None and not (
+            (out / "metrics.csv").exists() and step in metric(out, "eval_loss")
+        ):
+            time.sleep(0.02)
+        stop()
+        return process.communicate(timeout=120)[1]
+    finally:
+        process.kill()

@@ -22,7 +22,7 @@ def check(tmp_path):
 
 
 def kinds(remarks):
-    return {remark.row.line: remark.kind for remark in remarks}
+    return {remark.line: remark.kind for remark in remarks}
 
 
 def test_every_row_is_used_or_explained(check, tmp_path, caplog):

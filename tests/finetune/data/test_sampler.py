@@ -1,15 +1,17 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from speech_finetune.data.example import Example
+from speech_finetune.data.example import Lengths
 from speech_finetune.data.sampler import BatchLimits, TrainingSampler, evaluation_draws
 
 
-def example(frames):
-    return Example(None, frames, [0] * (4 + frames % 5), None)
+def lengths_of(frames):
+    frames = np.array(frames)
+    return Lengths(frames, 4 + frames % 5, 0 * frames)
 
 
-EXAMPLES = st.lists(st.integers(4, 900).map(example), min_size=1, max_size=60)
+EXAMPLES = st.lists(st.integers(4, 900), min_size=1, max_size=60).map(lengths_of)
 LIMITS = st.builds(BatchLimits, st.integers(1, 8), st.integers(1, 3000))
 SPLIT = st.integers(1, 3)
 
@@ -17,10 +19,12 @@ SPLIT = st.integers(1, 3)
 def assert_each_comes_once_within_limits(ranks, examples, limits):
     assert len({len(draws) for draws in ranks}) == 1
     batches = [draw.indices for draws in ranks for draw in draws if not draw.is_filler]
-    assert sorted(index for batch in batches for index in batch) == list(range(len(examples)))
+    assert sorted(index for batch in batches for index in batch) == list(
+        range(len(examples.frames))
+    )
     for batch in batches:
         assert 1 <= len(batch) <= limits.size
-        padded = len(batch) * max(examples[index].frames for index in batch)
+        padded = len(batch) * examples.frames[batch].max()
         assert len(batch) == 1 or padded <= limits.frames
 
 
@@ -41,8 +45,8 @@ def test_an_epoch(examples, limits, accumulation, world_size):
     assert len(ranks[0]) == len(samplers[0])
     for start in range(0, len(ranks[0]), accumulation):
         update = [draw for draws in ranks for draw in draws[start : start + accumulation]]
-        used = [examples[i] for draw in update if not draw.is_filler for i in draw.indices]
-        tokens = sum(len(one.text_ids) - 2 for one in used)
+        used = [i for draw in update if not draw.is_filler for i in draw.indices]
+        tokens = sum(examples.text[i] - 2 for i in used)
         assert tokens > 0
         assert {draw.update_tokens for draw in update} == {(tokens, 0)}
 
@@ -58,7 +62,7 @@ def test_starting_anywhere_continues_the_same_order(examples, limits, start):
 
 
 def test_the_seed_and_the_epoch_change_who_shares_a_batch():
-    examples = [example(frames) for frames in range(100, 200)]
+    examples = lengths_of(range(100, 200))
 
     def batches(seed, update):
         sampler = TrainingSampler(examples, BatchLimits(5), seed=seed, next_update=lambda: update)

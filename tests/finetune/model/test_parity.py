@@ -169,4 +169,4 @@ def test_tokenizers(version):
         text, language, units = (one["target"][field] for field in ("text", "lang", "units"))
         assert vocabulary.text.encode_target(text, language) == clip["text_ids"]
         if version == "v1":
-            assert vocabulary.units.encode_target(units, language) == clip["unit_ids"]
+            assert list(vocabulary.units.encode_target(units, language)) == clip["unit_ids"]

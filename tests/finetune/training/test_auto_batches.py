@@ -18,7 +18,7 @@ from speech_finetune.data.sampler import Draw
 from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
 from speech_finetune.training import run
-from speech_finetune.training.config import OptimConfig
+from speech_finetune.training.config import RunConfig
 from speech_finetune.training.module import FinetuneModule
 from speech_oomptimizer import Profile
 from speech_telemetry import summarize
@@ -41,7 +41,7 @@ def two_real_steps(name, mode, rows, frames, outputs):
         draw = Draw([0] * rows, update_tokens=(1, 1), seed=0)
         return collate(examples, [torch.randn(n, 80) for n in lengths], draw)
 
-    module = FinetuneModule(UnitY(architecture_of(name)), mode, OptimConfig())
+    module = FinetuneModule(UnitY(architecture_of(name)), RunConfig(mode))
     loader = torch.utils.data.DataLoader(range(4), batch_size=None, collate_fn=batch)
     Trainer(accelerator="cpu", max_steps=2, accumulate_grad_batches=2, barebones=True).fit(
         module, loader

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from torch._dynamo.utils import counters
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.data import DataLoader
 
 from speech_finetune import FinetuneError
@@ -15,11 +17,11 @@ from speech_finetune.data.check import check_rows
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.data.sampler import Draw
 from speech_finetune.modes import Mode
-from speech_finetune.training.config import OptimConfig
+from speech_finetune.training.config import ModelConfig, OptimConfig, RunConfig
 from speech_finetune.training.module import FinetuneModule
-from speech_precision import MegatronMixedPrecision
+from speech_precision import MegatronMixedPrecision, resolve_trainer_cfg
 
-from support import MANIFEST, REFERENCE, card, expected_tensors
+from support import MANIFEST, REFERENCE, assert_close, card, expected_tensors
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
@@ -47,14 +49,16 @@ class Watcher(Callback):
         self.clipped_norms.append(torch.nn.utils.get_total_norm(gradients).item())
 
 
-def on_clip_zero(version, mode=Mode.SPEECH_TO_TEXT):
+def on_clip_zero(version, mode=Mode.SPEECH_TO_TEXT, dropout=0.0, **settings):
     source = open_model(str(card(version)))
-    source = replace(source, architecture=source.architecture.with_dropout(0.0))
-    rows = read_manifest(MANIFEST, with_units=mode.trains_units)[:1]
+    source = replace(source, architecture=source.architecture.with_dropout(dropout))
+    rows = read_manifest(MANIFEST, with_units=mode.trains_units)
     examples = check_rows(rows, source.architecture, source.vocabulary, mode).examples
-    draw = Draw([0], update_tokens=examples[0].scored_tokens, seed=0)
-    batch = collate(examples, [expected_tensors(version)["clip0.fbank"]], draw)
-    module = FinetuneModule(load_model(source), mode, OptimConfig(lr=1e-3, warmup_steps=4))
+    draw = Draw([0], update_tokens=examples.lengths.scored_tokens([0]), seed=0)
+    batch = collate([examples[0]], [expected_tensors(version)["clip0.fbank"]], draw)
+    module = FinetuneModule(
+        load_model(source), RunConfig(mode, optim=OptimConfig(lr=1e-3, warmup_steps=4), **settings)
+    )
     return module, batch
 
 
@@ -118,9 +122,98 @@ def test_the_schedule_waits_while_the_scaler_skips_updates():
     assert seen.norms[2] == pytest.approx(4.44, rel=0.02), "the norm is that of unscaled gradients"
 
 
+def copied_state(module):
+    return {name: tensor.clone() for name, tensor in module.model.state_dict().items()}
+
+
+def spoilt(batch, line, value=float("nan")):
+    return batch._replace(features=batch.features * value, lines=[line])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-flash", "fp16-flash", "16-mixed"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_a_loss_that_is_not_finite_names_its_rows(value):
+def test_an_update_that_is_not_finite_leaves_no_trace_and_names_its_rows(precision, value, caplog):
+    states = []
+    for is_spoilt in False, True:
+        module, batch = on_clip_zero("v1")
+        module.config.optim.warmup_steps = 0
+        extra = [batch, spoilt(batch, 17, value)] * is_spoilt
+        # Two lives keep the loss scale as it is.
+        arguments = resolve_trainer_cfg({"precision": precision} | scaling(precision))
+        fit(module, [batch, batch, *extra, batch, batch], accumulate_grad_batches=2, **arguments)
+        states.append(copied_state(module))
+    assert_close(*states, 0)
+    assert "Step 2 is skipped: the loss is not finite on line 17 of" in caplog.text
+
+
+def scaling(precision):
+    is_float16 = "bf" not in precision and "16" in precision
+    return {"native_amp_init_scale": 256, "hysteresis": 2} if is_float16 else {}
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_too(caplog):
+    module, batch = on_clip_zero("v2")
+    before = copied_state(module)
+    module.model.text_decoder.layer_norm.weight.register_hook(lambda gradient: gradient / 0)
+    fit(module, [batch], gradient_clip_val=1.0, gradient_clip_algorithm="value")
+    assert_close(copied_state(module), before, 0)
+    assert "the gradient is not finite on line 1 " in caplog.text
+
+
+def test_five_in_a_row_stop_the_run():
     module, batch = on_clip_zero("v1")
-    broken = batch._replace(features=batch.features * value, lines=[17])
-    with pytest.raises(FinetuneError, match="loss is nan at step 2, on line 17 "):
-        fit(module, [batch, broken])
+    broken = [spoilt(batch, line) for line in range(11, 16)]
+    with pytest.raises(FinetuneError, match=r"Step 10: .* on line 15 .* 5 in a row"):
+        fit(module, [*broken[:4], batch, *broken, batch])
+    assert all(tensor.isfinite().all() for tensor in copied_state(module).values())
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("version", "mode"), [("v1", Mode.SPEECH_TO_SPEECH), ("v2", Mode.SPEECH_TO_TEXT)]
+)
+def test_activation_checkpointing_saves_memory_and_changes_nothing(version, mode, dropout):
+    results, held = [], []
+    for is_on in False, True:
+        settings = ModelConfig(activation_checkpointing=is_on)
+        module, batch = on_clip_zero(version, mode, dropout, model=settings)
+        torch.manual_seed(0)
+        saved = []
+        with saved_tensors_hooks(lambda t, saved=saved: saved.append(t.nbytes) or t, lambda t: t):
+            loss = sum(module(batch, None))
+        loss.backward()
+        results.append([loss, [p.grad for p in module.parameters()], list(module.buffers())])
+        held.append(sum(saved))
+    assert_close(*results, 0)
+    assert held[1] < 0.5 * held[0]
+
+
+def test_compiled_layers_give_the_same_gradients():
+    gradients = []
+    for is_on in False, True:
+        settings = ModelConfig(compile=is_on, activation_checkpointing=is_on)
+        module, batch = on_clip_zero("v1", model=settings)
+        counters.clear()
+        # Inductor would need minutes, and a C++ compiler.
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            sum(module(batch, None)).backward()
+        gradients.append([[p.grad for p in module.parameters()], list(module.buffers())])
+    assert counters["stats"]["unique_graphs"]
+    assert_close(*gradients)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", list(Mode))
+def test_the_host_never_waits_for_the_gpu_in_an_update(mode):
+    class Strict(Callback):
+        def on_train_batch_start(self, trainer, *args):
+            torch.cuda.set_sync_debug_mode("error" if trainer.global_step > 1 else "default")
+
+        def on_train_batch_end(self, *args):
+            torch.cuda.set_sync_debug_mode("default")
+
+    module, batch = on_clip_zero("v1", mode)
+    settings = {"logger": False, "enable_checkpointing": False, "gradient_clip_val": 1.0}
+    trainer = Trainer(accelerator="cuda", devices=1, max_epochs=1, callbacks=Strict(), **settings)
+    trainer.fit(module, loader([batch] * 4))
+    assert trainer.global_step == 4

@@ -52,6 +52,11 @@ def test_each_mode_follows_float32(version, mode, precision, in_float32, tmp_pat
     for column in "train_loss", "eval_loss":
         ours, wanted = metric(tmp_path, column), metric(reference, column)
         assert ours != wanted
+        first, *_, last = wanted.values()
+        # Adam's first steps follow each gradient's sign, which rounding flips where it is small.
+        assert ours.pop(2) == pytest.approx(
+            wanted.pop(2), abs=max(0.005 * last, 0.05 * (first - last))
+        )
         assert ours == pytest.approx(wanted, rel=0.005)
     # Only the first gradient is taken at the same weights.
     first, wanted = (metric(out, "grad_norm")[1] for out in (tmp_path, reference))

@@ -17,8 +17,7 @@ def test_a_run_counts_its_clips_and_a_resumed_one_adds_to_them(finished_run, tmp
         summary = summarize(result.telemetry)
         assert (summary["steps"], summary["samples"]) == (steps, 4 * steps)
         assert summary["audio_seconds"] / steps == pytest.approx(seconds, abs=4 * 0.0051)
-    longest = max(soundfile.info(clip).duration for clip in CLIPS)
-    assert summary["padding_share"] == pytest.approx(1 - seconds / (4 * longest), abs=0.02)
+    assert summary["padding_share"] == 0
     assert summary["seconds"]["checkpoints"] > 0
     assert summarize(train(out, overwrite=True).telemetry)["steps"] == 2
 

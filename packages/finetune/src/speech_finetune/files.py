@@ -1,12 +1,15 @@
 """Reading text as people save it, and writing so that a crash leaves no half file."""
 
 import codecs
+import io
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_PIECE_BYTES = 1 << 20
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -35,23 +39,38 @@ def read_bytes(path: Path) -> bytes:
         raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
 
 
-def read_text(path: Path) -> str:
+def stream_text(path: Path) -> Iterator[str]:
     """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ends in "\\n"."""
-    content = read_bytes(path)
-    marked = (name for mark, name in _ENCODING_BY_MARK.items() if content.startswith(mark))
-    encoding = next(marked, "utf-8")
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise FinetuneError(
-            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise FinetuneError(f"{path}: this is not a UTF-8 text file. Save it as UTF-8.")
-    # Files that were joined with `cat` have a mark at the start of each part.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
-    return text.removeprefix("\ufeff")
+        with path.open("rb") as file:
+            yield from _decoded(path, iter(partial(file.read, _PIECE_BYTES), b""))
+    except OSError as error:
+        raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def _decoded(path: Path, pieces: Iterator[bytes]) -> Iterator[str]:
+    first = next(pieces, b"")
+    marked = (name for mark, name in _ENCODING_BY_MARK.items() if first.startswith(mark))
+    encoding = next(marked, "utf-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line, before = 1, "\n"
+    for piece in chain([first], pieces, [b""]):
+        try:
+            text = decoder.decode(piece, final=not piece)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+            raise FinetuneError(
+                f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
+            ) from error
+        if "\0" in text:
+            raise FinetuneError(f"{path}: this is not a UTF-8 text file. Save it as UTF-8.")
+        # Files that were joined with `cat` have a mark at the start of each part.
+        yield (before + text).replace("\n\ufeff", "\n")[1:]
+        line, before = line + text.count("\n"), text[-1:] or before
+
+
+def read_text(path: Path) -> str:
+    return "".join(stream_text(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -124,13 +143,15 @@ def _require_mapping(path: Path, content: object) -> dict[str, Any]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path, for a file or a folder, that replaces `path` once it is whole."""
-    scratch = path.with_name(f".{path.name}.partial")
-    remove(scratch)
+    # In a folder of its own, so that a library's temporary files go with it after a crash.
+    workshop = path.with_name(f".{path.name}.partial")
+    scratch = workshop / path.name
     try:
+        remove(workshop)
+        workshop.mkdir()
         yield scratch
-        for written in list(scratch.iterdir()) if scratch.is_dir() else [scratch]:
-            with written.open("rb") as file:
-                os.fsync(file.fileno())
+        for written in [*scratch.iterdir(), scratch] if scratch.is_dir() else [scratch]:
+            _flush(written)
         if scratch.is_dir() and path.exists():
             # A rename cannot replace a folder that has content.
             previous = path.with_name(f".{path.name}.previous")
@@ -140,26 +161,43 @@ def atomic_path(path: Path) -> Iterator[Path]:
             remove(previous)
         else:
             scratch.replace(path)
+        _flush(path.parent)
     except OSError as error:
         raise FinetuneError(
             f"{path}: cannot be written ({error.strerror or error}). "
             "Check the free space and the permissions."
         ) from error
     finally:
-        remove(scratch)
+        with suppress(OSError):
+            remove(workshop)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+def _flush(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network drives cannot flush a folder.
+            raise
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        file.writelines([text] if isinstance(text, str) else text)
 
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def write_json_lines(path: Path, rows: list[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+def write_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_text(path, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def require_writable(path: Path) -> None:
@@ -176,3 +214,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         path.unlink()
+
+
+def remove_at_once(path: Path) -> None:
+    """A crash never leaves a part of a folder under its name."""
+    previous = path.with_name(f".{path.name}.previous")
+    remove(previous)
+    if path.exists():
+        remove(path.rename(previous))

@@ -4,15 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from speech_finetune.checkpoint import assembly
 from speech_finetune.checkpoint.source import ModelSource, Weights
-from speech_finetune.checkpoint.tensors import read_tensors
+from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
-from speech_finetune.errors import FinetuneError, first_line
+from speech_finetune.errors import FinetuneError
 from speech_finetune.files import atomic_path, read_bytes, read_json, write_json
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.unity import UnitY
@@ -24,7 +22,7 @@ from speech_finetune.vocab.vocabulary import Vocabulary
 FORMAT_VERSION = 1
 FOLDER_IN_RUN = "model"
 CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
+WEIGHTS = "model.safetensors"
 _TOKENIZER = "tokenizer.model"
 _CHAR_IDS = "char_tokenizer.json"
 _CHAR_MODEL = "char_tokenizer.model"
@@ -63,36 +61,24 @@ def save_weights(
     """Replace only the weights, and their notes, in one rename."""
     tied = assembly.tied_names(architecture)
     tensors = {name: tensor for name, tensor in state.items() if name not in tied}
-    with atomic_path(folder / _WEIGHTS) as scratch:
-        try:
-            save_file(tensors, scratch, metadata={"format": "pt", **notes})
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from error
-        # safetensors makes its files private, which would lock colleagues out.
-        scratch.chmod((folder / CONFIG).stat().st_mode)
-
-
-def read_notes(folder: Path) -> dict[str, str]:
-    try:
-        with safe_open(folder / _WEIGHTS, framework="pt") as file:
-            return dict(file.metadata() or {})
-    except (OSError, SafetensorError) as error:
-        raise FinetuneError(
-            f"{folder / _WEIGHTS}: cannot be read ({first_line(error)}). Restore it from a copy."
-        ) from error
+    write_tensors(folder / WEIGHTS, tensors, notes)
 
 
 def is_our_config(config: dict[str, Any]) -> bool:
     return "format_version" in config
 
 
+def require_known_format(folder: Path, config: dict[str, Any], version: int) -> None:
+    if config.get("format_version") != version:
+        raise FinetuneError(
+            f"{folder / CONFIG}: format_version is {config.get('format_version')!r}, and this "
+            f"release reads {version}. Upgrade speech-finetune."
+        )
+
+
 def open_folder(folder: Path) -> ModelSource:
     config = read_json(folder / CONFIG)
-    if config["format_version"] != FORMAT_VERSION:
-        raise FinetuneError(
-            f"{folder / CONFIG}: format_version is {config['format_version']!r}, and this "
-            f"release reads {FORMAT_VERSION}. Upgrade speech-finetune."
-        )
+    require_known_format(folder, config, FORMAT_VERSION)
     try:
         architecture = Architecture(**config["architecture"])
         language_ids = dict(config["language_ids"])
@@ -109,8 +95,8 @@ def open_folder(folder: Path) -> ModelSource:
         ) from error
 
     def read_weights() -> Weights:
-        tensors = read_tensors(folder / _WEIGHTS)
+        tensors = read_tensors(folder / WEIGHTS)
         assembly.restore_ties(tensors, architecture)
-        return Weights(folder / _WEIGHTS, tensors)
+        return Weights(folder / WEIGHTS, tensors)
 
     return ModelSource(str(folder), architecture, Vocabulary(text, units, chars), read_weights)

@@ -12,9 +12,20 @@ from speech_finetune.vocab.vocabulary import Vocabulary
 
 ARCHITECTURES = {"nano": NANO, "nano_v2": NANO_V2}
 _MAX_MERGES = 1000
+_MOST_TEXTS = 50_000
 USUAL_TEXT_VOCAB_SIZE = _MAX_MERGES + 100
 """With an alphabet and a few tags, for sizing a model before there is any data."""
 _NUM_UNITS = 10000  # As many as Meta's unit extractor gives.
+
+
+def sample_texts(texts: Iterable[str], count: int) -> list[str]:
+    """Enough of `count` texts to train a tokenizer on, with every character among them."""
+    stride, seen, sample = 1 + count // _MOST_TEXTS, set[str](), []
+    for number, text in enumerate(texts):
+        if text and (number % stride == 0 or not seen.issuperset(text)):
+            sample.append(text)
+            seen.update(text)
+    return sample
 
 
 def create_source(name: str, texts: list[str], languages: Iterable[str]) -> ModelSource:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from speech_finetune.checkpoint import assembly, folder, released, scratch
+from speech_finetune.checkpoint import adapter, assembly, folder, released, scratch
 from speech_finetune.checkpoint.cards import card_architecture, open_card
 from speech_finetune.checkpoint.download import hub_file
 from speech_finetune.checkpoint.huggingface import open_transformers
@@ -104,14 +104,17 @@ def _open(name: str) -> ModelSource:
 
 
 def _open_directory(path: Path) -> ModelSource:
-    if (path / folder.FOLDER_IN_RUN / folder.CONFIG).is_file():
-        path = path / folder.FOLDER_IN_RUN
+    # A LoRA run that has not ended has only its adapters.
+    inner = (path / name for name in (folder.FOLDER_IN_RUN, adapter.FOLDER_IN_RUN))
+    path = next((place for place in inner if (place / folder.CONFIG).is_file()), path)
     if not (path / folder.CONFIG).is_file():
         raise FinetuneError(
             f"{path} has neither config.json nor model/config.json. "
             "Give --model a run's folder, a transformers folder, or a card's YAML file."
         )
     config = read_json(path / folder.CONFIG)
+    if adapter.is_adapter_config(config):
+        return adapter.open_adapters(path, open_model, load_model)
     if folder.is_our_config(config):
         return folder.open_folder(path)
     return open_transformers(

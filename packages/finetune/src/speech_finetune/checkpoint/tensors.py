@@ -1,4 +1,4 @@
-"""Reading weight files without running code from them, and without copying them."""
+"""Weight files: read without running code from them, and neither read nor written by copying."""
 
 import pickle
 import zipfile
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from speech_finetune.errors import FinetuneError, abridged, first_line
+from speech_finetune.files import atomic_path
 
 # fairseq stores a run's settings beside its weights, as objects of these kinds.
 _SETTINGS_PACKAGES = ("argparse.", "fairseq.", "omegaconf.", "typing.")
@@ -39,6 +40,28 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path}: this is not a state dict, bare or under 'model'. Is it the right file?"
         )
     return dict(content)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
+    with atomic_path(path) as scratch:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
+        try:
+            save_file(tensors, scratch, metadata={"format": "pt", **notes})
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        # safetensors makes its files private, which would lock colleagues out.
+        scratch.chmod(usual_mode)
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return dict(file.metadata() or {})
+    except (OSError, SafetensorError) as error:
+        raise FinetuneError(
+            f"{path}: cannot be read ({first_line(error)}). Restore it from a copy."
+        ) from error
 
 
 def read_weight_file(path: Path) -> Any:

@@ -17,8 +17,9 @@ _PHASES = {"startup": "start-up", "data": "waiting for data", "validation": "eva
 
 
 def is_first_rank() -> bool:
-    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
-    return all(rank == "0" for rank in ranks)
+    # A launcher inside a SLURM job has the last word.
+    names = ["RANK"] if "RANK" in os.environ else ["LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"]
+    return all(os.environ.get(name, "0") == "0" for name in names)
 
 
 def _train(arguments: Namespace) -> None:
@@ -75,8 +76,8 @@ def _speed(result: TrainResult) -> str:
         f"{_PHASES.get(name, name)} {share:.0%}" for name, share in shares if share >= 0.005
     )
     return (
-        f"Speed: {summary['per_second']['audio_seconds']:.1f} s of audio a second, with "
-        f"{summary['padding_share']:.0%} padding. Of {summary['wall_seconds']:.0f} s: {split}.\n"
+        f"Speed: {summary['per_second']['audio_seconds']:.1f} s of audio a second. "
+        f"Of {summary['wall_seconds']:.0f} s: {split}.\n"
         f"For more: speech-telemetry report {shlex.quote(str(result.telemetry))}\n"
     )
 

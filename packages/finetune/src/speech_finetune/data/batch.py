@@ -38,6 +38,8 @@ class Batch(NamedTuple):
     draw: Draw
     seconds: float
     """Of the recordings, before any augmentation."""
+    frozen_outputs: Tensor | None = None
+    """What the model's frozen start gave before, for the clips that have 0 `frames` here."""
 
 
 def pad_features(features: Sequence[Tensor]) -> tuple[Tensor, list[int]]:

@@ -1,54 +1,64 @@
 """Filling a sampler's orders."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from speech_finetune.data.audio import UnusableAudioError, load_audio
 from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.data.batch import Batch, collate
-from speech_finetune.data.example import Example
+from speech_finetune.data.cache import Cache
+from speech_finetune.data.example import Example, Examples
 from speech_finetune.data.features import FRAMES_PER_SECOND, filterbank
 from speech_finetune.data.sampler import Draw
 from speech_finetune.errors import FinetuneError
+from speech_finetune.model.architecture import FBANK_BINS
 
 
 class BatchDataset(Dataset[Batch]):
     def __init__(
         self,
-        examples: Sequence[Example],
+        examples: Examples,
         augmentation: SpecAugment | None = None,
-        cache_bytes: int = 0,
+        *,
+        features: Cache | None = None,
+        frozen_outputs: Cache | None = None,
     ) -> None:
+        """The model fills `frozen_outputs`. A clip that is in there needs no audio."""
         self._examples = examples
         self._augmentation = augmentation
-        self._cache: dict[int, Tensor] = {}
-        self._room = cache_bytes
+        self._cache, self._frozen_outputs = features, frozen_outputs
 
     def __getitem__(self, draw: Draw) -> Batch:
-        features = [self._features(index) for index in draw.indices]
+        examples = [self._examples[index] for index in draw.indices]
+        outputs = self._frozen_outputs
+        known = [index for index in draw.indices if outputs and outputs.has(index)]
+        features = [
+            torch.empty(0, FBANK_BINS) if index in known else self._features(index, example)
+            for index, example in zip(draw.indices, examples, strict=True)
+        ]
         if self._augmentation is not None:
             random = np.random.default_rng(draw.seed)
             features = [self._augmentation.apply(clip, random) for clip in features]
-        return collate([self._examples[index] for index in draw.indices], features, draw)
+        batch = collate(examples, features, draw)
+        return batch._replace(frozen_outputs=outputs.get(known)) if outputs and known else batch
 
-    def _features(self, index: int) -> Tensor:
-        if index in self._cache:
-            return self._cache[index]
-        example = self._examples[index]
+    def _features(self, index: int, example: Example) -> Tensor:
+        if self._cache and self._cache.has(index):
+            return self._cache.get([index])
         try:
             seconds = math.ceil(example.frames / FRAMES_PER_SECOND) + 1
             features = filterbank(load_audio(example.row.audio, seconds))
-        except UnusableAudioError as error:
+        except UnusableAudioError:
+            features = torch.empty(0)
+        if len(features) != example.frames:
             raise FinetuneError(
                 f"{example.row.place}: {example.row.audio} has changed or gone since it was "
                 "checked. Restore it, and run the command again."
-            ) from error
-        # Every clip comes once an epoch, so evicting one for another would gain nothing.
-        if features.nbytes <= self._room:
-            self._cache[index] = features
-            self._room -= features.nbytes
+            )
+        if self._cache:
+            self._cache.put(index, features)
         return features

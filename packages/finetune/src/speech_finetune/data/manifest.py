@@ -4,25 +4,27 @@ import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from speech_finetune.data.example import Row
+from speech_finetune.data.example import Row, Rows
 from speech_finetune.data.records import read_records
 from speech_finetune.errors import FinetuneError, nearest, raise_all
 from speech_finetune.files import user_path
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class _RowError(Exception):
     pass
 
 
-def read_manifest(path: Path, *, with_units: bool) -> list[Row]:
+def read_manifest(path: Path, *, with_units: bool) -> Rows:
     """Read every row, or report every row that cannot be read."""
-    rows: list[Row] = []
+    rows = Rows(path)
     problems: list[str] = []
     for line, record in read_records(path, problems):
         try:
@@ -54,7 +56,7 @@ def _string(record: dict[str, Any], side: str, field: str) -> str:
         raise _RowError(f"{side}.{field} is missing. {remedy}")
     if not isinstance(value, str):
         raise _RowError(f"{side}.{field} is {value!r:.40}, not text. Put it in quotes.")
-    if field != "audio_local_path" and any("\ud800" <= c <= "\udfff" for c in value):
+    if field != "audio_local_path" and _SURROGATE.search(value):
         raise _RowError(f"{side}.{field} has half of a character (a lone surrogate). Retype it.")
     return value
 
@@ -64,8 +66,9 @@ def _units(value: object) -> Sequence[int] | None:
         return None
     if isinstance(value, list):
         # A corpus has millions of units, so plain numbers are spared the slower reading below.
-        if all(type(unit) is int and abs(unit) < 10**9 for unit in value):
-            return array("i", value)
+        if set(map(type, value)) == {int}:
+            with suppress(OverflowError):
+                return array("i", value)
         # A table library may have written 12 as 12.0 or "12".
         if all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
             return array("i", (int(float(unit)) for unit in value))
@@ -73,20 +76,19 @@ def _units(value: object) -> Sequence[int] | None:
 
 
 def _find_audio(written: str, manifest: Path) -> Path:
-    # A manifest made on Windows or macOS may spell the same file differently.
     portable = written.strip().replace("\\", "/")
-    spellings = dict.fromkeys(
-        [
-            written,
-            str(user_path(portable)),
-            unicodedata.normalize("NFC", portable),
-            unicodedata.normalize("NFD", portable),
-        ]
-    )
     for folder in manifest.parent, Path():
-        for spelling in spellings:
+        for spelling in _spellings(written, portable):
             # Unlike Path's, this version answers no for a name that is too long or unreadable.
-            if os.path.isfile(folder / spelling):  # noqa: PTH113
-                return folder / spelling
+            if os.path.isfile(path := folder / spelling):  # noqa: PTH113
+                return path
     where = "" if portable.startswith("/") else " beside the manifest or in the working folder"
     raise _RowError(f"there is no file '{written}'{where}. Correct the path or remove the row.")
+
+
+def _spellings(written: str, portable: str) -> Iterator[str]:
+    """A manifest made on Windows or macOS may spell the same file differently."""
+    yield written
+    yield str(user_path(portable))
+    yield unicodedata.normalize("NFC", portable)
+    yield unicodedata.normalize("NFD", portable)

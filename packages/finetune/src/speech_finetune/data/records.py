@@ -1,54 +1,82 @@
-"""JSON objects from a file, each with the line on which it starts."""
+"""JSON objects from a file of any size, each with the line on which it starts."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from speech_finetune.files import read_text
+from speech_finetune.files import stream_text
 
-# Passing over these also reads an array of objects, with or without its commas.
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
-_NEXT_RECORD = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
+LONGEST_ROW = 1_000_000
+"""In characters. One with the most units that a model takes has 25,000."""
+
+# Passing over commas and brackets also reads an array of objects, with or without its commas.
+_RECORD = re.compile(r"[^\s,\[\]]")
+_RECORD_ON_NEW_LINE = re.compile(r"\n[ \t]{0,100}\{")
+_MOST_PROBLEMS = 100
+
+
+class _Window:
+    """The part of a text that is being read."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces = iter(pieces)
+        self.text, self.position, self.line = "", 0, 1
+        self.reaches_end = False
+
+    def move_to(self, position: int) -> None:
+        """Afterwards, more than the longest row lies ahead, or else all the rest."""
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+        while not self.reaches_end and len(self.text) - self.position <= LONGEST_ROW:
+            piece = next(self._pieces, None)
+            self.text, self.position = self.text[self.position :] + (piece or ""), 0
+            self.reaches_end = piece is None
+
+    def find(self, pattern: re.Pattern[str]) -> bool:
+        while not (match := pattern.search(self.text, self.position)):
+            if self.reaches_end:
+                return False
+            self.move_to(len(self.text) - LONGEST_ROW // 2)
+        self.move_to(match.start())
+        return True
 
 
 def read_records(path: Path, problems: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Read JSON lines, indented or not, or one array. What is not an object goes to `problems`."""
-    text = read_text(path)
+    window, failures = _Window(stream_text(path)), 0
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, counted, position = 1, 0, 0
-    while (start := _skip_gap(text, position)) < len(text):
-        line += text.count("\n", counted, start)
-        counted = start
+    while window.find(_RECORD):
         try:
-            record, position = decoder.raw_decode(text, start)
+            record, end = decoder.raw_decode(window.text, window.position)
+            reason = f"it is a {type(record).__name__}"
         except (ValueError, RecursionError) as error:
             record, reason = None, getattr(error, "msg", str(error))
-        else:
-            reason = f"it is a {type(record).__name__}"
-        if isinstance(record, dict):
-            yield line, record
+            is_open = reason.startswith("Unterminated string")
+            end = len(window.text) if is_open else getattr(error, "pos", window.position)
+        if end - window.position > LONGEST_ROW:
+            problem = f"the row has over {LONGEST_ROW:,} characters. Remove what is not needed."
+        elif isinstance(record, dict):
+            yield window.line, record
+            window.move_to(end)
             continue
-        problems.append(
-            f"{path}, line {line}: not a JSON object ({reason}). Write one row a line, as "
-            '{"source": {"audio_local_path": ...}, "target": {"lang": ..., "text": ...}}.'
-        )
-        following = _NEXT_RECORD.search(text, start + 1)
-        # Each failure costs a pass over the text, so a file of another kind must not go on.
-        if following is None or len(problems) > 100:
+        else:
+            problem = (
+                f"not a JSON object ({reason}). Write one row a line, as "
+                '{"source": {"audio_local_path": ...}, "target": {"lang": ..., "text": ...}}.'
+            )
+        problems.append(f"{path}, line {window.line}: {problem}")
+        failures += 1
+        # Each failure costs a pass over the window, so a file of another kind must not go on.
+        if failures > _MOST_PROBLEMS or not window.find(_RECORD_ON_NEW_LINE):
             return
-        position = following.start()
-
-
-def _skip_gap(text: str, position: int) -> int:
-    gap = _BETWEEN_RECORDS.match(text, position)
-    return gap.end() if gap else position
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"'{next(key for key in keys if keys.count(key) > 1)}' appears twice")
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"'{repeated}' appears twice")
     return record

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from speech_finetune.data.example import Example
+from speech_finetune.data.example import Lengths
 
 # Wide buckets mix the data better, and narrow ones pad less.
 _MOST_BUCKETS = 32
@@ -66,11 +66,11 @@ def _fill(batches: Sequence[Sequence[int]], multiple: int, shortest: int) -> lis
 
 
 def evaluation_draws(
-    examples: Sequence[Example], grouping: Grouping, rank: int = 0, world_size: int = 1
+    lengths: Lengths, grouping: Grouping, rank: int = 0, world_size: int = 1
 ) -> list[Draw]:
     """Over all ranks, each example comes exactly once."""
     if isinstance(grouping, BatchLimits):
-        batches = batches_by_length([example.frames for example in examples], grouping)
+        batches = batches_by_length(lengths.frames.tolist(), grouping)
     else:
         batches = [
             indices[start : start + size]
@@ -89,7 +89,7 @@ class TrainingSampler:
 
     def __init__(
         self,
-        examples: Sequence[Example],
+        lengths: Lengths,
         grouping: Grouping,
         *,
         seed: int,
@@ -98,15 +98,16 @@ class TrainingSampler:
         world_size: int = 1,
         next_update: Callable[[], int] = lambda: 0,
     ) -> None:
-        self._examples = examples
+        self._lengths = lengths
         self._seed = seed
         self._accumulation = accumulation
         self._rank, self._world_size = rank, world_size
         self._next_update = next_update
         self._batches_in_update = accumulation * world_size
         if isinstance(grouping, BatchLimits):
-            each = max(_FEWEST_BATCHES_IN_BUCKET, len(examples) // grouping.size // _MOST_BUCKETS)
-            grouping = list(_buckets([example.frames for example in examples], grouping, each))
+            frames = lengths.frames.tolist()
+            each = max(_FEWEST_BATCHES_IN_BUCKET, len(frames) // grouping.size // _MOST_BUCKETS)
+            grouping = list(_buckets(frames, grouping, each))
         self._buckets = [
             (np.array(indices), -(-len(indices) // size)) for indices, size in grouping
         ]
@@ -126,7 +127,8 @@ class TrainingSampler:
                 draws = self._shuffle(epoch)
             start = offset * self._batches_in_update
             group = draws[start : start + self._batches_in_update]
-            tokens = self._count_tokens(group)
+            real = [index for draw in group if not draw.is_filler for index in draw.indices]
+            tokens = self._lengths.scored_tokens(real)
             for place in range(self._rank, len(group), self._world_size):
                 seeds = np.random.SeedSequence([self._seed, epoch, start + place + 1])
                 seed = int(seeds.generate_state(1)[0])
@@ -141,12 +143,3 @@ class TrainingSampler:
         ]
         random.shuffle(batches)
         return _fill(batches, self._batches_in_update, shortest=int(self._buckets[-1][0][-1]))
-
-    def _count_tokens(self, group: Sequence[Draw]) -> tuple[int, int]:
-        counts = [
-            self._examples[index].scored_tokens
-            for draw in group
-            if not draw.is_filler
-            for index in draw.indices
-        ]
-        return sum(text for text, _ in counts), sum(units for _, units in counts)

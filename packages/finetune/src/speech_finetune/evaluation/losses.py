@@ -2,11 +2,12 @@
 
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from speech_finetune.data.batch import Batch, Targets
-from speech_finetune.model.packing import Packed
+from speech_finetune.model.packing import Packed, to_device
 from speech_finetune.model.readout import Readout
 from speech_finetune.model.t2u import AutoregressiveT2U
 from speech_finetune.model.unity import UnitY
@@ -61,8 +62,8 @@ class LossTotals:
     def add(self, batch: Batch, losses: Tensor) -> None:
         if not batch.draw.is_filler:
             tokens = [len(batch.text.labels), len(batch.units.labels) if batch.units else 0]
-            self.sums[:, 0] += losses.detach().cpu()
-            self.sums[:, 1] += torch.tensor(tokens)
+            counts = to_device(np.array(tokens, np.float64), losses.device)
+            self.sums = self.sums.to(losses.device) + torch.stack([losses.double(), counts], 1)
 
     def means(self) -> tuple[float | None, float | None]:
         text, units = (loss / tokens if tokens else None for loss, tokens in self.sums.tolist())

@@ -30,16 +30,16 @@ def score(
     chosen_device = choose_device(device)
     if hypotheses_file is not None:
         check_destination(hypotheses_file)
-    rows = read_manifest(manifest, with_units=source.architecture.has_unit_loss)
-    corpus = check_rows(rows, source.architecture, source.vocabulary)
+    listed = read_manifest(manifest, with_units=source.architecture.has_unit_loss)
+    corpus = check_rows(listed, source.architecture, source.vocabulary)
     corpus.report()
-    examples = corpus.examples
-    model = Inference(source, chosen_device, with_t2u=any(e.unit_ids for e in examples))
+    examples, lengths = corpus.examples, corpus.examples.lengths
+    model = Inference(source, chosen_device, with_t2u=bool(lengths.units.any()))
 
     dataset, totals = BatchDataset(examples), LossTotals()
     hypotheses = [""] * len(examples)
     with progress_bar("Evaluating", len(examples), "clip") as progress:
-        for draw in evaluation_draws(examples, BatchLimits(batch_size)):
+        for draw in evaluation_draws(lengths, BatchLimits(batch_size)):
             batch = dataset[draw]
             totals.add(batch, model.losses(batch))
             if not loss_only:

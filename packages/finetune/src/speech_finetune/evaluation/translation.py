@@ -6,8 +6,9 @@ from pathlib import Path
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.data.audio import load_audio
 from speech_finetune.data.batch import pad_features
-from speech_finetune.data.check import longest_clip, measure_clips, unknown_language
+from speech_finetune.data.check import longest_clip, unknown_language
 from speech_finetune.data.features import filterbank
+from speech_finetune.data.measuring import measure_clips
 from speech_finetune.data.sampler import BatchLimits, batches_by_length
 from speech_finetune.errors import FinetuneError, raise_all
 from speech_finetune.evaluation.inference import Inference, choose_device
@@ -32,7 +33,7 @@ def translate_files(
         [f"{path}: there is no such file. Check the path." for path in paths if not path.is_file()]
     )
     limit = longest_clip(source.architecture)
-    measured = list(measure_clips(paths, limit))
+    measured = list(measure_clips(paths, len(paths), limit))
     raise_all([result[1] for result in measured if isinstance(result, tuple)])
     frames = [result for result in measured if isinstance(result, int)]
 

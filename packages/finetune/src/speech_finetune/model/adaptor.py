@@ -1,9 +1,11 @@
 """The length adaptor, which shortens the Conformer's output for the text decoder."""
 
-from typing import cast
+from typing import TypeVar, cast
 
+import numpy as np
 from fairseq2.models.transformer import AttentionBiasCache
 from fairseq2.nn import Linear
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import glu, linear, pad, relu
 
@@ -11,6 +13,8 @@ from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import Blocks
 from speech_finetune.model.conformer import build_conformer
 from speech_finetune.model.packing import Packed
+
+Count = TypeVar("Count", int, NDArray[np.int32])
 
 
 def _pool(conv: nn.Conv1d, seqs: Tensor, windows: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ class AdaptorLayer(nn.Module):
     def _pooling(self, width: int) -> nn.Conv1d:
         return nn.Conv1d(width, 2 * width, self.kernel_size, self.stride, self.kernel_size // 2)
 
-    def pooled_length(self, length: int) -> int:
+    def pooled_length(self, length: Count) -> Count:
         return (length - self.kernel_size % 2) // self.stride + 1
 
     def forward(self, seqs: Tensor, layout: Packed) -> tuple[Tensor, Packed]:
@@ -65,7 +69,7 @@ class AdaptedEncoder(nn.Module):
         )
         self.layer_norm = blocks.norm()
 
-    def output_length(self, positions: int) -> int:
+    def output_length(self, positions: Count) -> Count:
         for layer in self.adaptor_layers:
             positions = cast(AdaptorLayer, layer).pooled_length(positions)
         return positions

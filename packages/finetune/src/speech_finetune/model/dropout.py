@@ -1,4 +1,4 @@
-"""Dropout for CPUs, where torch's own takes longer to draw a mask than attention takes to use it."""
+"""Dropout for CPUs, where torch's own draws a mask more slowly than attention uses it."""
 
 import math
 from collections.abc import Sequence

@@ -18,8 +18,10 @@ def recomputed(function: Callable[[Tensor], Tensor], seqs: Tensor) -> Tensor:
     return output
 
 
-def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d]:
-    return [part for part in module.modules() if isinstance(part, nn.BatchNorm1d)]
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    return [
+        part for part in module.modules() if isinstance(part, nn.BatchNorm1d | nn.SyncBatchNorm)
+    ]
 
 
 @contextmanager

@@ -2,23 +2,21 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 import speech_oomptimizer
-from speech_finetune.data.example import Example
+from speech_finetune.data.example import Lengths
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.data.sampler import Bucket
 from speech_finetune.errors import FinetuneError
 from speech_finetune.modes import Mode
+from speech_finetune.training.config import is_on
 from speech_finetune.training.mup import starting_model
 from speech_finetune.training.plan import Plan
-from speech_finetune.training.trainer import is_on
+from speech_finetune.training.ranks import gather
 from speech_finetune.training.worst_case import WorstCaseModule
 from speech_oomptimizer import DoesNotFitError, OomptimizerError, Profile, estimate_bins
 
@@ -30,12 +28,12 @@ _SMALLEST_CAP, _LARGEST_CAP = 5, 1024
 _CLIPS_PER_DURATION, _MOST_DURATIONS = 64, 16
 
 
-def buckets_of(profile: Profile, examples: Sequence[Example], mode: Mode) -> list[Bucket]:
+def buckets_of(profile: Profile, lengths: Lengths, mode: Mode) -> list[Bucket]:
     """The longest come first. An example beyond every bucket, as in evaluation, goes alone."""
     members = defaultdict(list)
     beyond = len(profile.bucket_batch_size)
-    for index, example in enumerate(examples):
-        place = profile.bucket_of(*_lengths(example, mode))
+    for index, pair in enumerate(zip(*_inputs_and_outputs(lengths, mode), strict=True)):
+        place = profile.bucket_of(*pair)
         members[beyond if place is None else place].append(index)
     sizes = [*profile.bucket_batch_size, 1]
     return [Bucket(members[place], sizes[place]) for place in sorted(members, reverse=True)]
@@ -52,12 +50,11 @@ def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
     if trainer.strategy.launcher:
         trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
     trainer.strategy.setup_environment()
-    answers: list[Any] = [None] * trainer.world_size
     try:
         own: Profile | str = _measure(trainer, plan)
     except FinetuneError as error:
         own = str(error)
-    dist.all_gather_object(answers, own)
+    answers: list[Any] = gather(trainer, own)
     if problem := next((answer for answer in answers if isinstance(answer, str)), None):
         raise FinetuneError(problem)
     by_bucket = zip(
@@ -70,23 +67,19 @@ def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
 
 def _measure(trainer: Trainer, plan: Plan) -> Profile:
     config, examples = plan.config, plan.training.examples
-    seconds, outputs = zip(*(_lengths(example, config.mode) for example in examples), strict=True)
+    frames, texts, units = lengths = examples.lengths
+    seconds, outputs = _inputs_and_outputs(lengths, config.mode)
     durations = min(max(1, len(examples) // _CLIPS_PER_DURATION), _MOST_DURATIONS)
     sub_buckets = 2 if durations == _MOST_DURATIONS else 1
     bins = estimate_bins(seconds, outputs, buckets=durations, sub_buckets=sub_buckets)
     caps = _caps(bins, plan, trainer.accumulate_grad_batches * trainer.world_size)
-    frames, units, texts = np.array(
-        [(e.frames, len(e.unit_ids or ()), len(e.text_ids)) for e in examples]
-    ).T
 
     def longest_text(most_frames: int, most_units: int) -> int:
         return int(texts[(frames <= most_frames) & (units <= most_units)].max(initial=0))
 
     def build() -> WorstCaseModule:
         model = starting_model(plan.source)
-        module = WorstCaseModule(
-            model, config.mode, config.optim, config.model.freeze, longest_text
-        )
+        module = WorstCaseModule(model, config, longest_text)
         vars(module)["_whole_model"] = model  # The run keeps the unused parts too, on the CPU.
         return module
 
@@ -107,7 +100,7 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
         raise FinetuneError(
             f"{error.reason} A bucket is [seconds, target length]. Raise data.memory_limit, leave "
             "out long clips with data.max_seconds, freeze parts with model.freeze, or set "
-            "trainer.precision=bf16-flash."
+            "model.activation_checkpointing=true, lora.rank=16 or trainer.precision=bf16-flash."
         ) from error
     except OomptimizerError as error:
         if isinstance(error.__cause__, FinetuneError):
@@ -122,9 +115,9 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
     return profile
 
 
-def _lengths(example: Example, mode: Mode) -> tuple[float, int]:
-    output = (example.unit_ids or ()) if mode.trains_units else example.text_ids
-    return example.frames / FRAMES_PER_SECOND, len(output)
+def _inputs_and_outputs(lengths: Lengths, mode: Mode) -> tuple[list[float], list[int]]:
+    outputs = lengths.units if mode.trains_units else lengths.text
+    return (lengths.frames / FRAMES_PER_SECOND).tolist(), outputs.tolist()
 
 
 def _caps(bins: list[Any], plan: Plan, batches_in_update: int) -> list[int]:

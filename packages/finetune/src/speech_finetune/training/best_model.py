@@ -2,12 +2,22 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
-from speech_finetune.checkpoint.folder import read_notes, save_folder, save_weights
+from speech_finetune.checkpoint import adapter
+from speech_finetune.checkpoint.folder import WEIGHTS, save_folder, save_weights
 from speech_finetune.checkpoint.source import ModelSource
+from speech_finetune.checkpoint.store import load_model, open_model
+from speech_finetune.checkpoint.tensors import read_notes
+from speech_finetune.files import remove_at_once
+from speech_finetune.model import lora
 from speech_finetune.model.unity import UnitY
+from speech_finetune.training.ranks import on_first_rank
+from speech_finetune.training.run_folder import RunFolder
+from speech_finetune.training.sharding import ShardedStrategy, whole
 from speech_precision import float32_state_dict
 from speech_telemetry import OneLoggerCallback
 
@@ -17,7 +27,7 @@ class BestModel:
 
     def __init__(
         self,
-        folder: Path,
+        folder: RunFolder,
         model: UnitY,
         source: ModelSource,
         trainer: Trainer,
@@ -25,9 +35,13 @@ class BestModel:
     ) -> None:
         self._folder, self._model, self._source = folder, model, source
         self._trainer, self._telemetry = trainer, telemetry
-        notes = read_notes(folder) if trainer.is_global_zero and folder.exists() else {}
+        notes = read_notes(self._file) if folder.is_continued and self._file.parent.exists() else {}
         self.step = int(notes.get("step", 0))
         self.loss = float(notes["eval_loss"]) if "eval_loss" in notes else None
+
+    @property
+    def _file(self) -> Path:
+        return self._folder.model / WEIGHTS
 
     def offer(self, step: int, loss: float) -> None:
         # NaN is below nothing, so it never wins.
@@ -35,15 +49,57 @@ class BestModel:
             self.save(step, loss)
 
     def save(self, step: int, loss: float | None) -> None:
+        trainer = self._trainer
         notes = {"step": str(step)} | ({} if loss is None else {"eval_loss": repr(loss)})
-        if self._trainer.is_global_zero:
-            with self._telemetry.timed("checkpoints"):
-                self._write(notes)
+        with self._telemetry.timed("checkpoints"):
+            is_needed = trainer.is_global_zero or isinstance(trainer.strategy, ShardedStrategy)
+            state = whole(self._state()) if is_needed else {}
+            on_first_rank(trainer, lambda: self._write(state, notes))
         self.step, self.loss = step, loss
 
-    def _write(self, notes: dict[str, str]) -> None:
-        state = float32_state_dict(self._model, self._trainer.optimizers)
-        if self._folder.exists():
-            save_weights(self._folder, self._model.architecture, state, notes)
+    def finish(self) -> None:
+        """Call when the model is no longer needed."""
+
+    def _state(self) -> dict[str, Tensor]:
+        return float32_state_dict(self._model, self._trainer.optimizers)
+
+    def _write(self, state: dict[str, Tensor], notes: dict[str, str]) -> None:
+        if self._folder.model.exists():
+            save_weights(self._folder.model, self._model.architecture, state, notes)
         else:
-            save_folder(self._folder, self._model, self._source, notes, state)
+            save_folder(self._folder.model, self._model, self._source, notes, state)
+
+
+class BestAdapters(BestModel):
+    """Under LoRA, only the adapters are saved until the run ends."""
+
+    def __init__(self, *arguments: Any, scale: float) -> None:
+        """The model must still have the weights that it was loaded with."""
+        super().__init__(*arguments)
+        self._config = adapter.describe(self._source, self._model, scale)
+        if self._trainer.is_global_zero and self._folder.adapter.exists():
+            adapter.follow_base(self._folder.adapter, self._config)
+
+    @property
+    def _file(self) -> Path:
+        return self._folder.adapter / adapter.WEIGHTS
+
+    def finish(self) -> None:
+        if not isinstance(self._trainer.strategy, ShardedStrategy):
+            self._model.to("meta")  # To make room for the merged one.
+        on_first_rank(self._trainer, self._merge)
+
+    def _state(self) -> dict[str, Tensor]:
+        state = float32_state_dict(self._trainer.lightning_module, self._trainer.optimizers)
+        return {
+            name.removeprefix("model."): t for name, t in state.items() if lora.is_adapter(name)
+        }
+
+    def _write(self, state: dict[str, Tensor], notes: dict[str, str]) -> None:
+        remove_at_once(self._folder.model)  # It was merged from the adapters that these replace.
+        adapter.save_adapters(self._folder.adapter, self._config, state, notes)
+
+    def _merge(self) -> None:
+        if not self._folder.model.exists():
+            merged = load_model(open_model(str(self._folder.adapter.absolute())))
+            save_folder(self._folder.model, merged, self._source, read_notes(self._file))

@@ -1,106 +1,175 @@
 """The one checkpoint from which a run resumes."""
 
 import logging
-import signal
-import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from speech_finetune.checkpoint.adapter import fingerprint
 from speech_finetune.checkpoint.tensors import read_weight_file
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import atomic_path
+from speech_finetune.training import position
+from speech_finetune.training.config import is_on
+from speech_finetune.training.history import History
+from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.ranks import gather, on_first_rank
+from speech_finetune.training.run_folder import RunFolder
+from speech_finetune.training.sharding import ShardedStrategy
+from speech_finetune.training.signals import StopSignal
 
 log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_KEY = "speech_finetune"
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own builds a second copy in memory, and can be made to unpickle anything."""
 
+    _failure: FinetuneError | None = None
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        with atomic_path(Path(path)) as scratch, scratch.open("wb") as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:
-                # torch reports a full disk as a fault of its zip writer.
-                raise OSError(str(error.__context__ or error)) from error
+        try:
+            with atomic_path(Path(path)) as scratch, scratch.open("wb") as file:
+                try:
+                    torch.save(checkpoint, file)
+                except RuntimeError as error:
+                    # torch reports a full disk as a fault of its zip writer.
+                    cause = error.__context__
+                    raise cause if isinstance(cause, OSError) else OSError(str(error)) from None
+        except FinetuneError as error:
+            self._failure = error  # The other ranks are waiting for this one to return.
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise FinetuneError(f"{self._failure} Then add --resume to the same command.")
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = read_weight_file(Path(path))
-        if not isinstance(checkpoint, dict) or "optimizer_states" not in checkpoint:
+        if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(_KEY), dict):
             raise FinetuneError(f"{path} is not a run's checkpoint. Restore or delete it.")
+        if (version := checkpoint[_KEY].get("format_version")) != FORMAT_VERSION:
+            raise FinetuneError(
+                f"{path}: format_version is {version!r}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade speech-finetune."
+            )
         return checkpoint
 
 
 class Checkpoints(Callback):
-    """Saves every so often, at the end, and on SIGTERM or Ctrl-C; always between updates."""
+    """Saves every so often, at the end, and on a signal; always between updates."""
 
-    def __init__(self, path: Path | None, minutes: float) -> None:
-        self._path = path
-        self._seconds = 60 * minutes
-        self._signal = 0
+    def __init__(
+        self, folder: RunFolder, module: FinetuneModule, history: History, stop: StopSignal
+    ) -> None:
+        """`module` must still have the weights that it was loaded with."""
+        self._folder, self._module, self._history, self._stop = folder, module, history, stop
+        self._is_on = is_on(module.config, "enable_checkpointing")
+        self._frozen = fingerprint(module.frozen_weights())
         self._is_between_updates = True
+        self._owes_evaluation = False
+        self._step = self._saved_step = 0
+        self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "frozen_fingerprint": self._frozen,
+            "accumulation": trainer.accumulate_grad_batches,
+            "eval_losses": self._history.series("eval_loss"),
+            "owes_evaluation": self._owes_evaluation,
+        }
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        own = checkpoint[_KEY]
+        if own["frozen_fingerprint"] != self._frozen:
+            raise FinetuneError(
+                f"{self._folder.checkpoint} was trained beside other frozen weights. Give "
+                "--model and --weights as they were when the run started."
+            )
+        for step, loss in own["eval_losses"].items():
+            self._history.add(step, {"eval_loss": loss})
+        is_evaluated = checkpoint["global_step"] in self._history.series("eval_loss")
+        self._owes_evaluation = own["owes_evaluation"] and not is_evaluated
+        position.recount_batches(checkpoint, own["accumulation"], trainer.accumulate_grad_batches)
+        strategy = trainer.strategy
+        if strategy.root_device.type == "cpu" and not isinstance(strategy, ShardedStrategy):
+            # Mapped, they would keep this file on the disk after the next has replaced it.
+            states = checkpoint["optimizer_states"]
+            checkpoint["optimizer_states"] = tree_map_only(Tensor, Tensor.clone, states)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = self._saved_step = trainer.global_step
         self._saved_at = time.monotonic()
         self._last_step = trainer.estimated_stepping_batches
-        # Lightning would stop inside an update, and exit with 0. It restores the handlers.
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                signal.signal(number, self._note_signal)
+        if self._owes_evaluation and trainer.enable_validation:
+            position.evaluate_now(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self._is_between_updates = trainer.global_step != self._step
         self._step = trainer.global_step
+        self._owes_evaluation = position.evaluation_follows(trainer)
         if self._step == self._last_step:
             self._save(trainer)
-        # On resuming, Lightning would pass over an evaluation that was about to start.
-        elif not _evaluation_follows(trainer):
+        elif not self._owes_evaluation:
             self._save_or_stop(trainer)
 
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        # A scheduler does not wait for as long as an evaluation can take.
+        if self._is_between_updates and (number := max(gather(trainer, self._stop.number))):
+            self._stop_now(trainer, number)
+
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._owes_evaluation = False
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self._save_or_stop(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._is_between_updates:
             self._save(trainer)
-
-    def _note_signal(self, number: int, frame: object) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
+        self._is_between_updates, self._saved_step = True, trainer.global_step
 
     def _save_or_stop(self, trainer: Trainer) -> None:
         if not self._is_between_updates:
             return
-        stop, is_due = self._signal, int(time.monotonic() - self._saved_at >= self._seconds)
-        if trainer.world_size > 1:
-            votes = torch.tensor([stop, is_due], device=trainer.strategy.root_device)
-            stop, is_due = trainer.strategy.reduce(votes, reduce_op="max").tolist()
-        if stop or is_due or trainer.should_stop:
+        is_due = time.monotonic() - self._saved_at >= 60 * self._module.config.checkpoint_minutes
+        numbers, dues = zip(*gather(trainer, (self._stop.number, is_due)), strict=True)
+        if any(numbers):
+            self._stop_now(trainer, max(numbers))
+        if any(dues):
+            self._module.skipping.report(trainer)
+        # While updates fail, the weights may be the cause, and the last checkpoint the way back.
+        if trainer.should_stop or (any(dues) and not self._module.skipping.in_a_row):
             self._save(trainer)
-        if stop:
-            advice = " Add --resume to the same command to go on." if self._path else ""
-            log.warning("Stopped after step %d.%s", trainer.global_step, advice)
-            raise SystemExit(128 + stop)
+
+    def _stop_now(self, trainer: Trainer, number: int) -> None:
+        self._module.skipping.report(trainer)
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+            self._save(trainer)
+        advice = " Add --resume to the same command to go on." if self._is_on else ""
+        log.warning("Stopped after step %d.%s", trainer.global_step, advice)
+        gather(trainer, None)  # Once one rank has gone, its launcher may kill the others.
+        raise SystemExit(128 + number)
 
     def _save(self, trainer: Trainer) -> None:
-        if self._path and self._saved_step != trainer.global_step:
-            trainer.save_checkpoint(self._path, weights_only=False)
+        if self._is_on and self._saved_step != trainer.global_step:
+            # Resuming keeps the figures up to its step, so they must be on the disk first.
+            on_first_rank(trainer, lambda: self._history.write(self._folder.metrics))
+            trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
+            writer = cast(AtomicCheckpointIO, trainer.strategy.checkpoint_io)
+            on_first_rank(trainer, writer.raise_failure)
             self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-
-
-def _evaluation_follows(trainer: Trainer) -> bool:
-    interval = trainer.val_check_batch
-    if not (trainer.enable_validation and interval and trainer.check_val_every_n_epoch is None):
-        return False
-    return trainer.global_step * trainer.accumulate_grad_batches % interval == 0

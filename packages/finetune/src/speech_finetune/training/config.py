@@ -1,6 +1,6 @@
 """A run's settings. docs/settings.md describes each one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,22 @@ class ModelConfig:
     width: int | None = None
     mup_base_width: int | None = None
     freeze: list[str] = field(default_factory=list)
+    activation_checkpointing: bool | None = None
+    compile: bool = False
+
+
+@dataclass
+class LoraConfig:
+    rank: int = 0
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: list[str] = field(
+        default_factory=lambda: ["q_proj", "k_proj", "v_proj", "inner_proj", "output_proj"]
+    )
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
 
 
 @dataclass
@@ -26,6 +42,11 @@ class DataConfig:
     memory_limit: int | str | None = None
     max_seconds: float = 30.0
     num_workers: int | None = None
+    cache_size: int | str = "2GiB"
+
+    @property
+    def cache_bytes(self) -> int:
+        return 0 if str(self.cache_size) == "0" else parse_bytes(self.cache_size)
 
     @property
     def fixed_batch_size(self) -> int | None:
@@ -53,6 +74,7 @@ class RunConfig:
     checkpoint_minutes: float = 30.0
     telemetry: bool = True
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     spec_augment: SpecAugment = field(default_factory=SpecAugment)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -64,6 +86,25 @@ MAX_BATCH_FRAMES = 7000
 """Meta's, for a batch size that is not `auto`."""
 EPOCHS = 10
 EPOCHS_FROM_SCRATCH = 25
+_LORA_RATE = 1e-4
+
+
+def is_on(config: RunConfig, feature: str) -> bool:
+    """For `logger`, `enable_checkpointing` and `enable_progress_bar`, which are our own."""
+    return config.trainer.get(feature) is not False
+
+
+def fill_dependent_defaults(config: RunConfig, given: Collection[str]) -> None:
+    """`given` has the keys that the user has set."""
+    if config.data.fixed_batch_size and config.data.max_batch_frames is None:
+        config.data.max_batch_frames = MAX_BATCH_FRAMES
+    if config.model.activation_checkpointing is None:
+        config.model.activation_checkpointing = bool(config.lora.rank)
+    if config.lora.rank and "optim.lr" not in given:
+        config.optim.lr = _LORA_RATE
+    if "spec_augment.enabled" not in given:
+        # In TEXT_TO_SPEECH it would only blur the input of parts that cannot learn from it.
+        config.spec_augment.enabled = config.mode.trains_text
 
 
 def default_config(*, from_scratch: bool) -> RunConfig:
@@ -102,6 +143,14 @@ RULES: dict[str, Rule] = {
     "model.dropout": _SHARE,
     "model.width": _WIDTH,
     "model.mup_base_width": _WIDTH,
+    "lora.rank": ("from 1 to 1024, or 0 for no LoRA", lambda value: 0 <= value <= 1024),
+    "lora.alpha": _POSITIVE,
+    "lora.dropout": _SHARE,
+    "lora.targets": ("a list of projections, such as [q_proj, v_proj]", bool),
+    "data.cache_size": (
+        "an amount such as 2GiB, or 0",
+        lambda value: str(value) == "0" or _is_memory(value),
+    ),
     "data.batch_size": (
         "above 0, or auto",
         lambda value: value == "auto" or (isinstance(value, int) and value > 0),
@@ -143,9 +192,10 @@ RULES: dict[str, Rule] = {
     "trainer.native_amp_growth_interval": _POSITIVE,
     "trainer.hysteresis": _POSITIVE,
     "trainer.strategy": (
-        "auto or ddp",
+        "auto, ddp or fsdp2",
         lambda value: (
-            type(value) is dict or value in ("auto", "ddp", "ddp_find_unused_parameters_true")
+            type(value) is dict
+            or value in ("auto", "ddp", "fsdp2", "ddp_find_unused_parameters_true")
         ),
     ),
     "trainer.overfit_batches": (

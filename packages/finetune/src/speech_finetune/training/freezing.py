@@ -1,20 +1,22 @@
 """Which parts of a model learn."""
 
-from collections.abc import Sequence
-
+from fairseq2.nn import Linear
 from torch import nn
 
 from speech_finetune.errors import FinetuneError, raise_all, suggestion
+from speech_finetune.model import lora
+from speech_finetune.model.recomputing import batch_norms
 from speech_finetune.model.unity import SPEECH_TO_TEXT_PARTS, UnitY
-from speech_finetune.modes import Mode
+from speech_finetune.training.config import LoraConfig, RunConfig
 
 
-def trained_path(model: UnitY, mode: Mode, freeze: Sequence[str]) -> tuple[UnitY, list[nn.Module]]:
-    """Return the parts that `mode` runs, and those among them that it has frozen.
+def trained_path(model: UnitY, config: RunConfig) -> tuple[UnitY, list[nn.Module]]:
+    """Return the parts that the mode runs, and those among them that it has frozen.
 
     A name is a whole module or parameter, so `layers.1` leaves `layers.10` alone.
     """
-    names = [name.removeprefix("module.").removeprefix("model.") for name in freeze]
+    mode = config.mode
+    names = [name.removeprefix("module.").removeprefix("model.") for name in config.model.freeze]
     known = _parts(model)
     raise_all(
         [
@@ -30,6 +32,9 @@ def trained_path(model: UnitY, mode: Mode, freeze: Sequence[str]) -> tuple[UnitY
     frozen = [part for name, part in _parts(path).items() if name in names]
     for part in frozen:
         part.requires_grad_(False)
+    if config.lora.rank:
+        _add_adapters(path, config.lora)
+        frozen += batch_norms(path)
     if not any(parameter.requires_grad for parameter in path.parameters()):
         raise FinetuneError(f"model.freeze leaves {mode.value} nothing to train. Freeze less.")
     return path, [part for part in frozen if isinstance(part, nn.Module)]
@@ -38,3 +43,24 @@ def trained_path(model: UnitY, mode: Mode, freeze: Sequence[str]) -> tuple[UnitY
 def _parts(model: UnitY) -> dict[str, nn.Module | nn.Parameter]:
     modules = {name: part for name, part in model.named_modules(remove_duplicate=False) if name}
     return modules | dict(model.named_parameters(remove_duplicate=False))
+
+
+def _add_adapters(path: UnitY, config: LoraConfig) -> None:
+    layers = [
+        (name.rpartition(".")[2], part)
+        for name, part in path.named_modules()
+        if type(part) is Linear
+    ]
+    known = sorted({kind for kind, _ in layers})
+    raise_all(
+        [
+            f"lora.targets: the model has no projection '{kind}'.{suggestion(kind, known)} "
+            f"It has {', '.join(known)}."
+            for kind in config.targets
+            if kind not in known
+        ]
+    )
+    chosen = [part for kind, part in layers if kind in config.targets and part.weight.requires_grad]
+    path.requires_grad_(False)
+    for layer in chosen:
+        lora.adapt(layer, config.rank, config.scale, config.dropout)

@@ -51,7 +51,9 @@ class History:
 
     def rewind(self, step: int) -> None:
         """Forget the later steps, which a resumed run takes again."""
-        self._rows = {earlier: row for earlier, row in self._rows.items() if earlier <= step}
+        self._rows = {
+            earlier: self._rows[earlier] for earlier in sorted(self._rows) if earlier <= step
+        }
 
     def at(self, step: int) -> dict[str, float]:
         return self._rows.get(step, {})

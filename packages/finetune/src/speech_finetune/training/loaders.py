@@ -1,14 +1,15 @@
-"""A run's data loaders."""
+"""A run's data loaders, and their caches."""
 
 import os
-import signal
 from collections.abc import Iterable
 
+import numpy as np
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.data.batch import Batch
+from speech_finetune.data.cache import Cache
 from speech_finetune.data.corpus import Corpus
 from speech_finetune.data.dataset import BatchDataset
 from speech_finetune.data.sampler import (
@@ -18,18 +19,24 @@ from speech_finetune.data.sampler import (
     TrainingSampler,
     evaluation_draws,
 )
+from speech_finetune.model.architecture import FBANK_BINS
 from speech_finetune.training.auto_batches import buckets_of
+from speech_finetune.training.frozen_outputs import FrozenOutputs, is_frozen
+from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.plan import Plan
+from speech_finetune.training.sharding import ShardedStrategy
+from speech_finetune.training.signals import outlast_signals
 from speech_oomptimizer import Profile
 
-# About nine hours of filterbanks.
-_CACHE_BYTES = 1 << 30
-# On a CPU the two caches count against the memory limit, and must fit in its margin.
-_BUDGET_PER_CACHE = 40
+# On a CPU the caches count against the memory limit, and must fit in its margin.
+_BUDGET_PER_CACHES = 20
+_CACHES_PER_EVALUATION_CACHE = 4
 
 
 class Loaders:
-    def __init__(self, trainer: Trainer, plan: Plan, profile: Profile | None) -> None:
+    def __init__(
+        self, trainer: Trainer, plan: Plan, profile: Profile | None, module: FinetuneModule
+    ) -> None:
         config, training, evaluation = plan.config, plan.training, plan.evaluation
         self._on_gpu = trainer.strategy.root_device.type == "cuda"
         if config.data.num_workers is None:
@@ -37,20 +44,26 @@ class Loaders:
             spare_cores = (os.cpu_count() or 1) // trainer.num_devices - 1
             config.data.num_workers = max(0, min(4, spare_cores)) if self._on_gpu else 0
         self._workers = config.data.num_workers
-        # Each worker would fill a cache of its own.
-        self._cache_bytes = 0 if self._workers else _CACHE_BYTES
+        self._room = config.data.cache_bytes
         if profile and profile.budget_bytes and not self._on_gpu:
-            share = profile.budget_bytes // _BUDGET_PER_CACHE
-            self._cache_bytes = min(self._cache_bytes, share)
+            self._room = min(self._room, profile.budget_bytes // _BUDGET_PER_CACHES)
+        # Sharded layers must be run by every rank, whatever each has cached.
+        is_sharded = isinstance(trainer.strategy, ShardedStrategy)
+        self._frozen_model = module.model if is_frozen(module.model) and not is_sharded else None
 
         def grouping(corpus: Corpus) -> Grouping:
             if profile:
-                return buckets_of(profile, corpus.examples, config.mode)
+                return buckets_of(profile, corpus.examples.lengths, config.mode)
             return BatchLimits(int(config.data.batch_size), config.data.max_batch_frames)
 
         rank, world_size = trainer.global_rank, trainer.world_size
+        draws = evaluation_draws(
+            evaluation.examples.lengths, grouping(evaluation), rank, world_size
+        )
+        share = self._room // _CACHES_PER_EVALUATION_CACHE
+        self.evaluation, module.evaluation_outputs = self._loader(evaluation, draws, None, share)
         sampler = TrainingSampler(
-            training.examples,
+            training.examples.lengths,
             grouping(training),
             seed=config.seed,
             accumulation=trainer.accumulate_grad_batches,
@@ -59,28 +72,36 @@ class Loaders:
             next_update=lambda: trainer.global_step,
         )
         self.updates_per_epoch = sampler.updates_per_epoch
-        self.training = self._loader(training, sampler, config.spec_augment)
-        draws = evaluation_draws(evaluation.examples, grouping(evaluation), rank, world_size)
-        self.evaluation = self._loader(evaluation, draws, None)
+        augmentation = config.spec_augment if config.spec_augment.enabled else None
+        self.training, module.training_outputs = self._loader(
+            training, sampler, augmentation, self._room
+        )
 
     def _loader(
-        self, corpus: Corpus, draws: Iterable[Draw], augmentation: SpecAugment | None
-    ) -> DataLoader[Batch]:
-        return DataLoader(
-            BatchDataset(corpus.examples, augmentation, self._cache_bytes),
+        self, corpus: Corpus, draws: Iterable[Draw], augmentation: SpecAugment | None, budget: int
+    ) -> tuple[DataLoader[Batch], FrozenOutputs | None]:
+        lengths, frozen = corpus.examples.lengths, None
+        order = np.argsort(lengths.frames, kind="stable")
+        if self._frozen_model is not None and augmentation is None:
+            frozen = FrozenOutputs(self._frozen_model, lengths, order, budget)
+            cache = frozen.cache
+            dataset = BatchDataset(corpus.examples, frozen_outputs=cache)
+        else:
+            cache = Cache(lengths.frames, FBANK_BINS, order, budget)
+            dataset = BatchDataset(corpus.examples, augmentation, features=cache)
+        self._room -= cache.nbytes
+        loader = DataLoader(
+            dataset,
             sampler=draws,
             batch_size=None,
             collate_fn=_as_it_is,
             num_workers=self._workers,
-            worker_init_fn=_ignore_ctrl_c,
+            multiprocessing_context="fork" if self._workers else None,  # To share the caches.
+            worker_init_fn=outlast_signals,
             pin_memory=self._on_gpu,
         )
+        return loader, frozen
 
 
 def _as_it_is(batch: object) -> object:
     return batch
-
-
-def _ignore_ctrl_c(worker: int) -> None:
-    """The main process still needs batches, to finish its update before it saves."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,45 +1,54 @@
 """The loss and the optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities import GradClipAlgorithmType, move_data_to_device
 from lightning.pytorch.utilities.types import LRSchedulerTypeUnion, OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from speech_finetune.data.batch import Batch
+from speech_finetune.data.batch import Batch, targets_of
 from speech_finetune.errors import FinetuneError, abridged
-from speech_finetune.evaluation.losses import LossTotals, loss_sums
+from speech_finetune.evaluation.losses import LossTotals, loss_sums, loss_sums_from
+from speech_finetune.model.recomputing import batch_norms, statistics_spared, wrap_layer
 from speech_finetune.model.unity import UnitY
-from speech_finetune.modes import Mode
-from speech_finetune.training.config import OptimConfig
+from speech_finetune.training.config import RunConfig
 from speech_finetune.training.freezing import trained_path
+from speech_finetune.training.frozen_outputs import FrozenOutputs
 from speech_finetune.training.mup import trained_groups
 from speech_finetune.training.schedule import build_schedule
+from speech_finetune.training.skipping import Skipping, has_scaler
+from speech_finetune.vocab import units as unit_ids
 from speech_precision import MegatronO2Precision, make_optimizer
 
 
 class FinetuneModule(LightningModule):
     """Holds only the parts that the mode runs, so the others take no room on the device."""
 
-    def __init__(
-        self, model: UnitY, mode: Mode, optim: OptimConfig, freeze: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, model: UnitY, config: RunConfig) -> None:
         super().__init__()
-        self.model, self._frozen = trained_path(model, mode, freeze)
-        self.mode = mode
-        self.optim = optim
+        self.model, self._frozen = trained_path(model, config)
+        self.config = config
+        if config.model.activation_checkpointing or config.model.compile:
+            for layer in self.model.layers():
+                checkpointing = bool(config.model.activation_checkpointing)
+                wrap_layer(layer, checkpointing=checkpointing, compiled=config.model.compile)
+        self.train()
+        self.skipping = Skipping(self.model)
+        self.training_outputs: FrozenOutputs | None = None
+        self.evaluation_outputs: FrozenOutputs | None = None
         self.evaluation = LossTotals()
         """This rank's part of the latest evaluation."""
-        self.loss_since_logged = torch.zeros(())
-        """This rank's part of the losses of the updates since it was last zeroed."""
+        self.loss_since_logged = self.updates_since_logged = torch.zeros(())
+        """This rank's part of the losses of the sound updates, and their count."""
         self.learning_rate = 0.0
         self.grad_norm = torch.zeros(())
         """Of the latest update, before clipping."""
-        self._lines_in_update: list[int] = []
-        self.train()
+        self._stand_in_units = targets_of([[unit_ids.EOS_ID] * 3], unit_ids.PAD_ID)
 
     def train(self, mode: bool = True) -> "FinetuneModule":
         super().train(mode)
@@ -48,86 +57,111 @@ class FinetuneModule(LightningModule):
             part.eval()
         return self
 
+    def frozen_weights(self) -> dict[str, nn.Parameter]:
+        named = self.named_parameters(remove_duplicate=False)
+        return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+    def state_dict(self, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Without the frozen weights, which a resumed run takes from its starting model."""
+        state: dict[str, Any] = super().state_dict(**options)
+        for name in self.frozen_weights():
+            del state[options.get("prefix", "") + name]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if odd := sorted(state.keys() ^ self.state_dict().keys()):
+            raise FinetuneError(
+                f"The checkpoint and the model differ in {abridged(odd, 3)}. "
+                "Give --model the one that the run started from."
+            )
+        return super().load_state_dict(state, strict=False)
+
+    def forward(self, batch: Batch, frozen: FrozenOutputs | None) -> tuple[Tensor, Tensor]:
+        """The summed text loss and unit loss."""
+        mode = self.config.mode
+        lacks_units = mode.trains_units and batch.units is None
+        if lacks_units:  # Every rank must run the same layers.
+            self._stand_in_units = move_data_to_device(self._stand_in_units, batch.features.device)
+            batch = batch._replace(units=self._stand_in_units, unit_rows=[0])
+        smoothing = self.config.optim.label_smoothing
+        if frozen is None:
+            sums = loss_sums(self.model, batch, smoothing, with_text=mode.trains_text)
+        else:
+            states = frozen.text_states(batch)
+            sums = loss_sums_from(self.model, states, batch, smoothing, with_text=mode.trains_text)
+        return sums[0], sums[1] * (not lacks_units)
+
     def training_step(self, batch: Batch) -> Tensor:
         draw = batch.draw
         if draw.is_filler:
-            self.eval()
-            nothing = 0.0 * self._loss_sums(batch).sum()
-            self.train()
-            return nothing
+            with statistics_spared(self.model):
+                return 0.0 * torch.add(*self(batch, self.training_outputs))
         # Seeding each batch lets a resumed run draw the same dropout.
         torch.manual_seed(draw.seed)
-        text, units = self._loss_sums(batch)
+        self.skipping.before_batch()
+        text, units = self(batch, self.training_outputs)
         text_tokens, unit_tokens = draw.update_tokens
-        loss: Tensor = text / text_tokens + units / max(1, unit_tokens)
-        self._lines_in_update += batch.lines
-        self._require_finite(loss, "loss")
-        self.loss_since_logged = self.loss_since_logged + loss.detach()
+        loss = self.skipping.watch(text / text_tokens + units / max(1, unit_tokens), batch.lines)
         # Lightning averages over an update's batches and ranks, but these shares must add up.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, closure: Any = None
-    ) -> None:  # type: ignore[override]
+    def optimizer_step(  # type: ignore[override]
+        self, epoch: int, batch_idx: int, optimizer: Optimizer, closure: Callable[[], Any]
+    ) -> None:
         super().optimizer_step(epoch, batch_idx, optimizer, closure)
-        optimizer.zero_grad()
+        optimizer.zero_grad()  # Lightning would hold the gradients through the next forward pass.
+        self.skipping.report(self.trainer, may_lag=True)
+
+    def on_train_end(self) -> None:
+        self.skipping.report(self.trainer)
 
     def on_validation_start(self) -> None:
         self.evaluation = LossTotals()
+        if self.trainer.world_size > 1:
+            # The first rank's statistics are those that get saved.
+            for norm in batch_norms(self.model):
+                for buffer in norm.buffers():
+                    dist.broadcast(buffer, 0)
 
     def validation_step(self, batch: Batch) -> None:
-        self.evaluation.add(batch, self._loss_sums(batch))
+        self.evaluation.add(batch, torch.stack(self(batch, self.evaluation_outputs)))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        optim = self.config.optim
         is_o2 = isinstance(self.trainer.precision_plugin, MegatronO2Precision)
         optimizer = make_optimizer(
-            trained_groups(self.model, self.optim),
+            trained_groups(self.model, self.config),
             backend="torch" if is_o2 else "auto",
-            lr=self.optim.lr,
-            betas=(self.optim.betas[0], self.optim.betas[1]),
-            eps=self.optim.eps,
-            weight_decay=self.optim.weight_decay,
+            lr=optim.lr,
+            betas=(optim.betas[0], optim.betas[1]),
+            eps=optim.eps,
+            weight_decay=optim.weight_decay,
             fused=True,
         )
-        schedule = build_schedule(
-            optimizer, self.optim, lambda: self.trainer.estimated_stepping_batches
-        )
+        schedule = build_schedule(optimizer, optim, lambda: self.trainer.estimated_stepping_batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Lightning's own clipping refuses a fused optimizer under autocast, and hides the norm."""
-        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        self.grad_norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        self.learning_rate = optimizer.param_groups[0]["lr"]
-        if not self._has_scaler:  # A scaler expects overflows, and skips those updates.
-            self._require_finite(self.grad_norm, "gradient")
-        self._lines_in_update = []
+        groups = optimizer.param_groups
+        parameters = [p for group in groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        self.grad_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        self.learning_rate = groups[0]["lr"]
         if gradient_clip_val and gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             nn.utils.clip_grad_value_(parameters, gradient_clip_val)
         elif gradient_clip_val:
             nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.grad_norm)
+        loss, count = self.skipping.judge(self.trainer, optimizer, self.grad_norm)
+        self.loss_since_logged = self.loss_since_logged + loss
+        self.updates_since_logged = self.updates_since_logged + count
 
     def lr_scheduler_step(self, scheduler: LRSchedulerTypeUnion, metric: Any | None) -> None:
-        if self.grad_norm.isfinite():  # Otherwise the scaler has skipped this update.
+        # A scaler skips its first updates, which would use up the warm-up.
+        if not has_scaler(self.trainer) or self.grad_norm.isfinite():
             super().lr_scheduler_step(scheduler, metric)
-
-    @property
-    def _has_scaler(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    def _loss_sums(self, batch: Batch) -> Tensor:
-        smoothing = self.optim.label_smoothing
-        return loss_sums(self.model, batch, smoothing, with_text=self.mode.trains_text)
-
-    def _require_finite(self, value: Tensor, what: str) -> None:
-        if not value.isfinite():
-            raise FinetuneError(
-                f"The {what} is {value.item()} at step {self.global_step + 1}, on line "
-                f"{abridged(sorted(self._lines_in_update))} of the training manifest. The best "
-                "model so far is kept. Lower optim.lr, or set trainer.precision=32-true."
-            )

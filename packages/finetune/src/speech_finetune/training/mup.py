@@ -8,7 +8,7 @@ from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.unity import UnitY
-from speech_finetune.training.config import ModelConfig, OptimConfig
+from speech_finetune.training.config import ModelConfig, RunConfig
 from speech_mup_shapes import init_like_base, param_groups, set_base_shapes
 
 _READOUTS = ("final_proj", "duration_predictor.proj")
@@ -51,7 +51,8 @@ def with_shapes(model: UnitY, *, is_new: bool) -> UnitY:
     return model
 
 
-def trained_groups(model: UnitY, optim: OptimConfig) -> list[dict[str, Any]]:
-    if model.architecture.mup_base_dim:
+def trained_groups(model: UnitY, config: RunConfig) -> list[dict[str, Any]]:
+    optim = config.optim
+    if model.architecture.mup_base_dim and not config.lora.rank:
         return param_groups(model, "adamw", lr=optim.lr, weight_decay=optim.weight_decay)
     return [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad]}]

@@ -1,7 +1,5 @@
 """Everything that can be read and checked before any weights load."""
 
-import hashlib
-import json
 import logging
 import shutil
 from dataclasses import asdict, dataclass, replace
@@ -14,14 +12,15 @@ from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import open_model
 from speech_finetune.data.check import check_rows
 from speech_finetune.data.corpus import Corpus
-from speech_finetune.data.example import Row
+from speech_finetune.data.example import Rows
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
-from speech_finetune.training.config import RunConfig
+from speech_finetune.training.config import RunConfig, is_on
 from speech_finetune.training.freezing import trained_path
 from speech_finetune.training.mup import with_widths
+from speech_finetune.training.run_folder import BATCHES_IN_UPDATE
 from speech_oomptimizer import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -39,31 +38,36 @@ class Plan:
     def fixed(self, world_size: int) -> dict[str, Any]:
         """What a resumed run must share with its start. Files may move, so content counts."""
         config = self.config
-        sections = {
-            name: asdict(getattr(config, name)) for name in ("model", "optim", "spec_augment")
+        settings = {
+            f"{section}.{name}": value
+            for section in ("model", "lora", "optim", "spec_augment")
+            for name, value in asdict(getattr(config, section)).items()
         }
+        del settings["model.compile"]
         architecture = self.source.architecture
         # The stored profile holds only for these.
         profiled = {
             "data.memory_limit": config.data.memory_limit and parse_bytes(config.data.memory_limit),
             "trainer.precision": config.trainer["precision"],
+            "model.activation_checkpointing": settings.pop("model.activation_checkpointing"),
         }
         return {
             "mode": config.mode.value,
             "seed": config.seed,
-            **{f"{s}.{name}": v for s, values in sections.items() for name, v in values.items()},
+            **settings,
             "data.batch_size": config.data.batch_size,
             "data.max_batch_frames": config.data.max_batch_frames,
             **({} if config.data.fixed_batch_size else profiled),
-            "batches in an update": config.trainer["accumulate_grad_batches"] * world_size,
+            BATCHES_IN_UPDATE: config.trainer["accumulate_grad_batches"] * world_size,
             "the model": f"{architecture.version} with {self.model_bytes} bytes",
             "the first text position": architecture.text_first_position,
             "the training data": _digest(self.training),
             "the evaluation data": _digest(self.evaluation),
         }
 
-    def warn_of_little_room(self, out: Path, *, with_checkpoint: bool) -> None:
+    def warn_of_little_room(self, out: Path) -> None:
         # A file is replaced only when its successor is whole, so one exists twice for a while.
+        with_checkpoint = is_on(self.config, "enable_checkpointing")
         sizes = [self.model_bytes, self.checkpoint_bytes if with_checkpoint else 0]
         needed, free = sum(sizes) + max(sizes), shutil.disk_usage(out).free
         if free < needed:
@@ -78,6 +82,10 @@ def make_plan(
     config: RunConfig, model: str, weights: Path | None, training: Path, evaluation: Path
 ) -> Plan:
     mode = config.mode
+    if config.lora.rank and model in scratch.ARCHITECTURES:
+        raise FinetuneError(
+            f"lora.rank is set, but {model} has no trained weights to adapt. Leave it out."
+        )
     training_rows = read_manifest(training, with_units=mode.trains_units)
     evaluation_rows = read_manifest(evaluation, with_units=mode.trains_units)
     source = with_widths(_open(model, weights, training_rows), config.model)
@@ -88,7 +96,8 @@ def make_plan(
         )
 
     skeleton = empty_model(source.architecture)
-    path, _ = trained_path(skeleton, mode, config.model.freeze)
+    model_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    path, _ = trained_path(skeleton, config)
     corpora = []
     for rows in training_rows, evaluation_rows:
         corpus = check_rows(
@@ -101,18 +110,18 @@ def make_plan(
         source,
         training=corpora[0],
         evaluation=corpora[1],
-        model_bytes=sum(parameter.nbytes for parameter in skeleton.parameters()),
+        model_bytes=model_bytes,
         # AdamW keeps two more numbers for each that it trains.
-        checkpoint_bytes=sum(p.nbytes * (3 if p.requires_grad else 1) for p in path.parameters()),
+        checkpoint_bytes=sum(3 * p.nbytes for p in path.parameters() if p.requires_grad),
     )
 
 
-def _open(model: str, weights: Path | None, rows: list[Row]) -> ModelSource:
+def _open(model: str, weights: Path | None, rows: Rows) -> ModelSource:
     if model not in scratch.ARCHITECTURES or weights is not None:
         return open_model(model, weights)
-    texts = [row.text for row in rows if row.text]
+    texts = scratch.sample_texts((row.text for row in rows), len(rows))
     if not texts:
-        raise FinetuneError(f"{rows[0].manifest}: every target.text is empty. Fill them in.")
+        raise FinetuneError(f"{rows.manifest}: every target.text is empty. Fill them in.")
     return scratch.create_source(model, texts, (row.language for row in rows))
 
 
@@ -130,8 +139,4 @@ def require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
 
 
 def _digest(corpus: Corpus) -> str:
-    digest = hashlib.sha256()
-    for example in corpus.examples:
-        content = [example.frames, list(example.text_ids), list(example.unit_ids or ())]
-        digest.update(json.dumps(content).encode())
-    return f"{len(corpus.examples)} clips ({digest.hexdigest()[:12]})"
+    return f"{len(corpus.examples)} clips ({corpus.examples.digest})"

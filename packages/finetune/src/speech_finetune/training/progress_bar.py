@@ -24,8 +24,8 @@ class ProgressBar(Callback):
         )
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if latest := self._history.at(trainer.global_step):
-            text = f"epoch {latest['epoch']:.1f}, loss {latest.get('train_loss', math.nan):.3f}"
+        if "train_loss" in (latest := self._history.at(trainer.global_step)):
+            text = f"epoch {latest['epoch']:.1f}, loss {latest['train_loss']:.3f}"
             self._training.set_postfix_str(text, refresh=False)
         self._training.update(trainer.global_step - self._training.n)
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from speech_finetune.training.best_model import BestModel
 from speech_finetune.training.curves import draw_curves
 from speech_finetune.training.history import History
 from speech_finetune.training.module import FinetuneModule
+from speech_finetune.training.ranks import gather, on_first_rank
 from speech_finetune.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -53,8 +55,9 @@ class Recorder(Callback):
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if interval and trainer.global_step % interval == 0:
             self._log_training(trainer)
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
-            self.write(trainer)
+        if trainer.is_global_zero and time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            with suppress(FinetuneError):  # A full disk will show where all ranks can hear of it.
+                self._write_and_draw()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._log_training(trainer)
@@ -65,9 +68,11 @@ class Recorder(Callback):
         if trainer.state.fn == "fit":
             self._log_training(trainer)
         totals = self._module.evaluation
-        totals.sums = _sum_over_ranks(trainer, totals.sums)
+        totals.sums = torch.tensor(gather(trainer, totals.sums.tolist()), dtype=torch.float64).sum(
+            0
+        )
         text, units = totals.means()
-        parts = {"eval_text_loss": text if self._module.mode.trains_text else None}
+        parts = {"eval_text_loss": text if self._module.config.mode.trains_text else None}
         figures = {k: v for k, v in (parts | {"eval_unit_loss": units}).items() if v is not None}
         loss, step = sum(figures.values()), trainer.global_step
         if step == 0 and not math.isfinite(loss):
@@ -77,44 +82,32 @@ class Recorder(Callback):
             )
         self._best.offer(step, loss)
         self._log(trainer, {"eval_loss": loss, **figures})
-        self._write_metrics(trainer)
+        on_first_rank(trainer, lambda: self._history.write(self._folder.metrics))
         verdict = "saved" if self._best.step == step else f"best is {self._best.loss or 0:.4f}"
         log.info("Step %d: evaluation loss %.4f (%s).", step, loss, verdict)
         trainer.should_stop |= trainer.state.fn == "fit" and self.is_out_of_patience
 
-    def on_save_checkpoint(self, trainer: Trainer, *args: Any) -> None:
-        self._write_metrics(trainer)
-
     def write(self, trainer: Trainer) -> None:
-        self._write_metrics(trainer)
-        if trainer.is_global_zero:
-            draw_curves(self._history, self._best.step, self._folder.curves)
-        self._drawn_at = time.monotonic()
+        on_first_rank(trainer, self._write_and_draw)
 
-    def _write_metrics(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero:
-            self._history.write(self._folder.metrics)
+    def _write_and_draw(self) -> None:
+        self._drawn_at = time.monotonic()
+        self._history.write(self._folder.metrics)
+        draw_curves(self._history, self._best.step, self._folder.curves)
 
     def _log_training(self, trainer: Trainer) -> None:
-        module, updates = self._module, trainer.global_step - self._logged_step
-        if updates:
-            figures = {
-                "train_loss": _sum_over_ranks(trainer, module.loss_since_logged).item() / updates,
-                "learning_rate": module.learning_rate,
-                "grad_norm": module.grad_norm.item(),
-            }
+        module = self._module
+        if trainer.global_step != self._logged_step:
+            figures = {"learning_rate": module.learning_rate, "grad_norm": module.grad_norm.item()}
+            loss = sum(gather(trainer, module.loss_since_logged.item()))
+            if updates := module.updates_since_logged.item():
+                figures["train_loss"] = loss / updates
             self._log(trainer, figures)
-            self._logged_step, module.loss_since_logged = trainer.global_step, torch.zeros(())
+            self._logged_step = trainer.global_step
+            module.loss_since_logged = module.updates_since_logged = torch.zeros(())
 
     def _log(self, trainer: Trainer, figures: dict[str, float]) -> None:
         step = trainer.global_step
         self._history.add(step, {"epoch": round(step / self._updates_per_epoch, 4), **figures})
         for logger in trainer.loggers:
             logger.log_metrics(figures, step)
-
-
-def _sum_over_ranks(trainer: Trainer, tensor: torch.Tensor) -> torch.Tensor:
-    if trainer.world_size == 1:
-        return tensor
-    on_device = tensor.to(trainer.strategy.root_device, copy=True)
-    return torch.as_tensor(trainer.strategy.reduce(on_device, reduce_op="sum")).cpu()

@@ -1,7 +1,6 @@
 """A training run, from start to end."""
 
 import logging
-import signal
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,9 +18,15 @@ from speech_finetune.errors import FinetuneError
 from speech_finetune.files import write_json_lines, write_text
 from speech_finetune.results import TrainResult
 from speech_finetune.training.auto_batches import measure_profile
-from speech_finetune.training.best_model import BestModel
+from speech_finetune.training.best_model import BestAdapters, BestModel
 from speech_finetune.training.checkpoints import Checkpoints
-from speech_finetune.training.config import EPOCHS, EPOCHS_FROM_SCRATCH, default_config
+from speech_finetune.training.config import (
+    EPOCHS,
+    EPOCHS_FROM_SCRATCH,
+    RunConfig,
+    default_config,
+    is_on,
+)
 from speech_finetune.training.history import History
 from speech_finetune.training.loaders import Loaders
 from speech_finetune.training.module import FinetuneModule
@@ -31,10 +36,10 @@ from speech_finetune.training.progress_bar import ProgressBar
 from speech_finetune.training.recorder import Recorder
 from speech_finetune.training.run_folder import RunFolder
 from speech_finetune.training.settings import as_plain_values, read_settings
+from speech_finetune.training.signals import StopSignal
 from speech_finetune.training.telemetry import build_telemetry
 from speech_finetune.training.trainer import (
     build_trainer,
-    is_on,
     refusal,
     schedule_evaluation,
     with_defaults,
@@ -68,10 +73,18 @@ def run(
         if trainer.is_global_zero:
             folder.check()
         plan = make_plan(config, model, weights, training, evaluation)
-        folder.require_spared(Path(plan.source.name))
+        folder.require_spared([Path(plan.source.name), *filter(None, [weights])])
         if folder.is_continued:
+            _keep_size_of_updates(trainer, config, folder)
             folder.require_same_run(plan.fixed(trainer.world_size))
         return _train(trainer, plan, folder, telemetry)
+
+
+def _keep_size_of_updates(trainer: Trainer, config: RunConfig, folder: RunFolder) -> None:
+    batches = folder.accumulation_for(trainer.world_size, trainer.accumulate_grad_batches)
+    if batches != trainer.accumulate_grad_batches:
+        trainer.accumulate_grad_batches = config.trainer["accumulate_grad_batches"] = batches
+        log.info("With other processes, each update stays the same by taking %d batches.", batches)
 
 
 def _train(
@@ -82,24 +95,26 @@ def _train(
     profile = None
     if not config.data.fixed_batch_size:
         profile = _stored_profile(folder) if is_continued else measure_profile(trainer, plan)
-    loaders = Loaders(trainer, plan, profile)
-    schedule_evaluation(trainer, config, loaders.updates_per_epoch)
     torch.manual_seed(config.seed)
     model = starting_model(plan.source)
-    module = FinetuneModule(model, config.mode, config.optim, config.model.freeze)
+    module = FinetuneModule(model, config)
+    loaders = Loaders(trainer, plan, profile, module)
+    schedule_evaluation(trainer, config, loaders.updates_per_epoch)
 
     # Only now that the new run is sure to start may an old one be removed.
-    keeps_checkpoint = is_on(config, "enable_checkpointing")
     if trainer.is_global_zero:
         if not is_continued:
-            folder.start_afresh(plan.fixed(trainer.world_size))
+            folder.start_afresh(plan.fixed(trainer.world_size), trainer.world_size)
             if profile:
                 profile.save(folder.profile)
-            plan.warn_of_little_room(folder.path, with_checkpoint=keeps_checkpoint)
+            plan.warn_of_little_room(folder.path)
         _describe(plan, folder)
     resumes = is_continued and folder.checkpoint.exists()
     history = History.read(folder.metrics) if resumes and folder.metrics.exists() else History()
-    best = BestModel(folder.model, model, plan.source, trainer, telemetry)
+    keeping = folder, model, plan.source, trainer, telemetry
+    best = (
+        BestAdapters(*keeping, scale=config.lora.scale) if config.lora.rank else BestModel(*keeping)
+    )
     recorder = Recorder(
         module,
         folder,
@@ -108,19 +123,18 @@ def _train(
         patience=config.patience,
         updates_per_epoch=loaders.updates_per_epoch,
     )
-    checkpoint = folder.checkpoint if keeps_checkpoint else None
+    stop = StopSignal(trainer)
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if config.telemetry:
         callbacks.insert(0, telemetry)
-    callbacks += [recorder, Checkpoints(checkpoint, config.checkpoint_minutes)]
+    callbacks.append(recorder)
     if trainer.is_global_zero and is_on(config, "enable_progress_bar"):
         callbacks.append(ProgressBar(history))
+    callbacks.append(Checkpoints(folder, module, history, stop))
 
     def evaluate_unless_done() -> None:
         if trainer.limit_val_batches and trainer.global_step not in history.series("eval_loss"):
             trainer.validate(module, loaders.evaluation, verbose=False)
-            if trainer.received_sigterm:
-                raise SystemExit(128 + signal.SIGTERM)
 
     log.info(
         "%s %s: %.1f million parameters, on %s in %s, %d steps an epoch.",
@@ -131,7 +145,7 @@ def _train(
         trainer.precision,
         loaders.updates_per_epoch,
     )
-    with _tf32(trainer.strategy.root_device.type == "cuda"):
+    with stop, _tf32(trainer.strategy.root_device.type == "cuda"):
         if not resumes:
             evaluate_unless_done()
         trainer.fit(
@@ -143,6 +157,7 @@ def _train(
         evaluate_unless_done()
     if not trainer.limit_val_batches:
         best.save(trainer.global_step, None)
+    best.finish()
     recorder.write(trainer)
     return TrainResult(
         model=folder.model,
@@ -175,8 +190,9 @@ def _describe(plan: Plan, folder: RunFolder) -> None:
     header = "".join(f"# {flag} {str(value)!r}\n" for flag, value in inputs.items() if value)
     settings = yaml.safe_dump(as_plain_values(plan.config), sort_keys=False, allow_unicode=True)
     write_text(folder.config, header + settings)
-    if remarks := plan.training.remarks() + plan.evaluation.remarks():
-        write_json_lines(folder.skipped, remarks)
+    corpora = plan.training, plan.evaluation
+    if any(corpus.skipped or corpus.flawed for corpus in corpora):
+        write_json_lines(folder.skipped, (row for corpus in corpora for row in corpus.remarks()))
         log.warning("%s lists every row that is skipped or used in part.", folder.skipped)
 
 

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from speech_finetune.checkpoint.folder import FOLDER_IN_RUN
+from speech_finetune.checkpoint import adapter, folder
 from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.files import read_json, remove, require_writable, write_json
 
 FORMAT_VERSION = 1
+BATCHES_IN_UPDATE = "trainer.accumulate_grad_batches times the processes"
 
 
 class RunFolder:
@@ -17,7 +18,8 @@ class RunFolder:
             raise FinetuneError("--resume and --overwrite contradict each other. Give one.")
         self.path = path
         self._resume, self._overwrite = resume, overwrite
-        self.model = path / FOLDER_IN_RUN
+        self.model = path / folder.FOLDER_IN_RUN
+        self.adapter = path / adapter.FOLDER_IN_RUN
         self.checkpoint = path / "checkpoint.ckpt"
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.csv"
@@ -40,23 +42,37 @@ class RunFolder:
                 "would replace. Choose another --out."
             )
         # A run that failed before its first evaluation has nothing to lose.
-        if self.model.exists() and not (self._resume or self._overwrite):
+        if self._has_progress and not (self._resume or self._overwrite):
             raise FinetuneError(
                 f"{self.path} holds a run already. Choose another --out, or add --resume to "
                 "continue it or --overwrite to replace it."
             )
 
-    def require_spared(self, model: Path) -> None:
+    def require_spared(self, paths: list[Path]) -> None:
         """A run that removed the model it starts from would lose it by failing early."""
-        if self._overwrite and model.resolve() == self.model.resolve():
-            raise FinetuneError(
-                f"--overwrite would remove {self.model}, which this run starts from. "
-                "Choose another --out."
-            )
+        for own in self.model, self.adapter:
+            if self._overwrite and any(
+                path.resolve().is_relative_to(own.resolve()) for path in paths
+            ):
+                raise FinetuneError(
+                    f"--overwrite would remove {own}, which this run starts from. "
+                    "Choose another --out."
+                )
+
+    @property
+    def _has_progress(self) -> bool:
+        return any(entry.exists() for entry in (self.model, self.adapter, self.checkpoint))
 
     @property
     def is_continued(self) -> bool:
-        return self._resume and (self.model.exists() or self.checkpoint.exists())
+        return self._resume and self._has_progress
+
+    def accumulation_for(self, processes: int, asked: int) -> int:
+        """If only the number of processes has changed, make up for it where that is possible."""
+        record = read_json(self._record)
+        batches = record.get("fixed", {}).get(BATCHES_IN_UPDATE, 0)
+        is_as_before = batches == asked * record.get("processes", processes)
+        return batches // processes if is_as_before and batches % processes == 0 else asked
 
     def require_same_run(self, fixed: dict[str, Any]) -> None:
         """`fixed` is whatever must not change while a run goes on."""
@@ -79,24 +95,27 @@ class RunFolder:
                 + f"\nRestore them, or start anew from --model {self.path} with another --out."
             )
 
-    def start_afresh(self, fixed: dict[str, Any]) -> None:
+    def start_afresh(self, fixed: dict[str, Any], processes: int) -> None:
         """Remove an earlier run's files, and no others."""
         self.check()  # Another run may have come since the first check.
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             for entry in self._entries():
                 remove(entry)
+                remove(entry.with_name(f".{entry.name}.partial"))
         except OSError as error:
             raise FinetuneError(
                 f"{self.path}: cannot be written ({error.strerror}). Choose another --out."
             ) from error
-        write_json(self._record, {"format_version": FORMAT_VERSION, "fixed": fixed})
+        record = {"format_version": FORMAT_VERSION, "processes": processes, "fixed": fixed}
+        write_json(self._record, record)
 
     def _entries(self) -> list[Path]:
         """The record comes last, since it is what marks the others as ours."""
         return [
             self.checkpoint,
             self.model,
+            self.adapter,
             self.config,
             self.metrics,
             self.curves,

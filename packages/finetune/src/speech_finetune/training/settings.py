@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from speech_finetune.errors import FinetuneError, first_line, nearest, raise_all, suggestion
 from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
-from speech_finetune.training.config import MAX_BATCH_FRAMES, RULES, RunConfig
+from speech_finetune.training.config import RULES, RunConfig, fill_dependent_defaults
 from speech_finetune.training.trainer import problem_with_setting
 
 _SECTIONS = {
@@ -91,8 +91,7 @@ def read_settings(
             f"{applied['data.memory_limit'].place}: data.memory_limit has no effect on a fixed "
             "batch size. Add data.batch_size=auto, or leave it out."
         )
-    if result.data.fixed_batch_size and result.data.max_batch_frames is None:
-        result.data.max_batch_frames = MAX_BATCH_FRAMES
+    fill_dependent_defaults(result, applied)
     return result
 
 
@@ -140,7 +139,7 @@ def _apply(config: DictConfig, setting: _Setting) -> str | None:
         return f"there is no setting '{key}'.{_hint(key)}"
     if key == "mode" and isinstance(value, str):
         value = value.upper()
-    if key == "model.freeze" and isinstance(value, str):
+    if key in ("model.freeze", "lora.targets") and isinstance(value, str):
         value = [name.strip() for name in value.split(",")]
     if key == "data.batch_size" and isinstance(value, str):
         value = value.lower()

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from speech_finetune.data.batch import Batch
-from speech_finetune.training.config import RunConfig
-from speech_finetune.training.trainer import is_on
+from speech_finetune.training.config import RunConfig, is_on
 from speech_telemetry import BatchCounts, OneLoggerCallback
 
 
@@ -23,10 +22,9 @@ def build_telemetry(config: RunConfig, folder: Path, world_size: int) -> OneLogg
 def _count(batch: Batch) -> BatchCounts:
     if batch.draw.is_filler:
         return BatchCounts(0)
-    rows, width, _ = batch.features.shape
     return BatchCounts(
-        samples=rows,
+        samples=len(batch.lines),
         audio_seconds=batch.seconds,
-        padding_seconds=batch.seconds * (rows * width / sum(batch.frames) - 1),
+        padding_seconds=0.0,  # The model packs its batches.
         tokens=len(batch.text.labels) + (len(batch.units.labels) if batch.units else 0),
     )

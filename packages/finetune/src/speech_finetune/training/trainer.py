@@ -12,9 +12,9 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 from speech_finetune.errors import FinetuneError, first_line
-from speech_finetune.modes import Mode
 from speech_finetune.training.checkpoints import AtomicCheckpointIO
-from speech_finetune.training.config import RunConfig
+from speech_finetune.training.config import RunConfig, is_on
+from speech_finetune.training.sharding import ShardedStrategy
 from speech_precision import PrecisionError, resolve_trainer_cfg
 
 _EVALUATION_ARGUMENTS = ("val_check_interval", "check_val_every_n_epoch", "fast_dev_run")
@@ -36,9 +36,7 @@ def with_defaults(given: dict[str, Any], epochs: int) -> dict[str, Any]:
     accelerator = given.get("accelerator", "auto")
     if accelerator == "auto":
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    # torchrun says how many processes it has started.
-    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nodes = int(os.environ["WORLD_SIZE"]) // devices if "LOCAL_WORLD_SIZE" in os.environ else 1
+    devices, nodes = _launched_processes()
     is_limited = given.get("max_steps", -1) != -1 or given.get("max_time") is not None
     defaults = {
         "accelerator": accelerator,
@@ -55,15 +53,20 @@ def with_defaults(given: dict[str, Any], epochs: int) -> dict[str, Any]:
     return defaults | given | {name: defaults[name] for name in ("accelerator", *automatic)}
 
 
+def _launched_processes() -> tuple[int, int]:
+    """How many torchrun or srun has started on each node, and on how many nodes."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        return devices, int(os.environ["WORLD_SIZE"]) // devices
+    # The job's own counts are also set where its script has started only one process.
+    nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+    return max(1, int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // nodes), nodes
+
+
 def _sound_precision(accelerator: str) -> str:
     if accelerator not in ("cuda", "gpu") or not torch.cuda.is_available():
         return "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-
-
-def is_on(config: RunConfig, feature: str) -> bool:
-    """For `logger`, `enable_checkpointing` and `enable_progress_bar`, which are our own."""
-    return config.trainer.get(feature) is not False
 
 
 def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
@@ -90,15 +93,30 @@ def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
         if is_on(config, "logger"):
             ours = TensorBoardLogger(tensorboard, name="", version="", default_hp_metric=False)
             arguments["logger"] = [ours, *_objects(arguments.get("logger"))]
+        if arguments.get("strategy") == "fsdp2":
+            _require_float32_weights(config)
+            # Weights gathered in inference mode could not be trained afterwards.
+            arguments |= {"strategy": ShardedStrategy(), "inference_mode": False}
         trainer = Trainer(**arguments)
     except PrecisionError as error:
         raise FinetuneError(str(error)) from error
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise refusal(error) from error
-    if isinstance(trainer.strategy, DDPStrategy) and config.mode is Mode.SPEECH_TO_SPEECH:
-        # A batch without units leaves the text-to-unit model unused.
-        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+    if isinstance(trainer.strategy, DDPStrategy):
+        # Or DDP would hold the gradients twice, and send the position tables at every step.
+        lean = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+        trainer.strategy._ddp_kwargs = lean | trainer.strategy._ddp_kwargs
     return trainer
+
+
+def _require_float32_weights(config: RunConfig) -> None:
+    precision = str(config.trainer["precision"])
+    is_half = "16" in precision and precision.endswith(("-true", "-flash", "-automodel"))
+    if is_half or config.trainer.get("megatron_amp_O2"):
+        raise FinetuneError(
+            "trainer.strategy=fsdp2 shards float32 weights, and this precision has others. Set "
+            "trainer.precision to bf16-mixed, 16-mixed or 32-true, or use trainer.strategy=ddp."
+        )
 
 
 def problem_with_setting(name: str, value: Any) -> str | None:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 from speech_finetune.checkpoint.store import architecture_of
 from speech_finetune.data.batch import Batch, collate
@@ -16,10 +18,11 @@ from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION
 from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
-from speech_finetune.training.config import OptimConfig
+from speech_finetune.training.config import ModelConfig, RunConfig
 from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.mup import with_shapes
 from speech_finetune.training.plan import require_mode
+from speech_finetune.training.skipping import Skipping
 from speech_oomptimizer import FeatureFrames, LabelsType, NeuralType
 
 TextLength = Callable[[int, int], int]
@@ -35,20 +38,24 @@ def usual_text_length(frames: int, units: int) -> int:
     return units * 12 // 50
 
 
+class _NeverSkipping(Skipping):
+    """Noise may overflow in float16, and that says nothing about memory."""
+
+    def judge(self, trainer: Trainer, optimizer: Optimizer, norm: Tensor) -> tuple[Tensor, Tensor]:
+        self._statistics, self._batches = None, []
+        return norm, norm
+
+
 class WorstCaseModule(FinetuneModule):
     """A bucket's input is in seconds. Its output counts units if the mode trains them, and
     otherwise text ids.
     """
 
     def __init__(
-        self,
-        model: UnitY,
-        mode: Mode,
-        optim: OptimConfig,
-        freeze: Sequence[str],
-        text_length: TextLength = usual_text_length,
+        self, model: UnitY, config: RunConfig, text_length: TextLength = usual_text_length
     ) -> None:
-        super().__init__(model, mode, optim, freeze)
+        super().__init__(model, config)
+        self.skipping = _NeverSkipping(self.model)
         self._text_length = text_length
 
     @property
@@ -69,9 +76,9 @@ class WorstCaseModule(FinetuneModule):
     def _batch(self, features: Tensor, output: Tensor) -> Batch:
         (rows, frames, _), length = features.shape, output.size(1)
         architecture = self.model.architecture
-        text = self._text_length(frames, length) if self.mode.trains_units else length
+        text = self._text_length(frames, length) if self.config.mode.trains_units else length
         text_ids = [_ANY_ID] * max(_FEWEST_IDS, text)
-        unit_ids = [_ANY_ID] * max(_FEWEST_IDS, length) if self.mode.trains_units else None
+        unit_ids = [_ANY_ID] * max(_FEWEST_IDS, length) if self.config.mode.trains_units else None
         examples = [Example(_NOWHERE, frames, text_ids, unit_ids)] * rows
         draw = Draw([0] * rows, update_tokens=(1, 1), seed=0)
         batch = collate(examples, [torch.empty(0, FBANK_BINS)] * rows, draw)
@@ -82,9 +89,6 @@ class WorstCaseModule(FinetuneModule):
             batch.frames[-1] = max(shorter, min(frames, 2 * FRAMES_PER_POSITION))
         return batch
 
-    def _require_finite(self, value: Tensor, what: str) -> None:
-        """Noise may overflow in float16, and that says nothing about memory."""
-
 
 def untrained_module(name: str, mode: str, freeze: Sequence[str]) -> WorstCaseModule:
     if mode.upper() not in Mode.__members__:
@@ -93,4 +97,4 @@ def untrained_module(name: str, mode: str, freeze: Sequence[str]) -> WorstCaseMo
     require_mode(architecture, Mode(mode.upper()), name)
     names = [freeze] if isinstance(freeze, str) else freeze
     model = with_shapes(UnitY(architecture), is_new=False)
-    return WorstCaseModule(model, Mode(mode.upper()), OptimConfig(), names)
+    return WorstCaseModule(model, RunConfig(Mode(mode.upper()), model=ModelConfig(freeze=[*names])))

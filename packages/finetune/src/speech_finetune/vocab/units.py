@@ -1,7 +1,10 @@
 """Discrete speech units."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 BOS_ID, PAD_ID, EOS_ID, UNK_ID = range(4)
 FIRST_UNIT_ID = 4
@@ -25,7 +28,9 @@ class UnitTokenizer:
         """The fewest rows that an embedding table needs."""
         return max([FIRST_UNIT_ID + self.num_units - 1, *self.language_ids.values()]) + 1
 
-    def encode_target(self, units: Sequence[int], language: str) -> list[int]:
+    def encode_target(self, units: Sequence[int], language: str) -> Sequence[int]:
         """The sequence that v1's autoregressive decoder learns."""
-        ids = (FIRST_UNIT_ID + unit for unit in units)
-        return [EOS_ID, self.language_ids[language], *ids, EOS_ID]
+        ids = array("i", [EOS_ID, self.language_ids[language]])
+        ids.frombytes((np.asarray(units, dtype=np.intc) + FIRST_UNIT_ID).tobytes())
+        ids.append(EOS_ID)
+        return ids

@@ -1,0 +1,140 @@
+"""Decoding recordings to learn their lengths and faults, and remembering the answers."""
+
+import json
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import soundfile
+import torch
+
+from speech_finetune.data.audio import UnusableAudioError, load_audio
+from speech_finetune.data.features import frame_count
+from speech_finetune.files import user_path
+from speech_finetune.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+_FILE = "audio-checks-1.sqlite"
+"""A release that measures differently takes the next number."""
+_CLIPS_IN_FLIGHT = 1024
+_SETTLED_NANOSECONDS = 2 * 10**9
+"""File times are coarse, so a file this new could change again and keep them."""
+
+Measure = int | tuple[str, str]
+"""A frame count, or the kind of a fault and an explanation."""
+
+
+def measure_clips(paths: Iterable[Path], count: int, max_seconds: float) -> Iterator[Measure]:
+    remaining = iter(paths)
+    with (
+        closing(_Memory(max_seconds)) as memory,
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        progress_bar("Checking audio", count, "clip") as progress,
+    ):
+        while group := list(islice(remaining, _CLIPS_IN_FLIGHT)):
+            stamps = {path: _stamp(path) for path in group}
+            known = memory.recall(stamps)
+            new = [path for path in stamps if path not in known]
+            found = dict(zip(new, pool.map(partial(_measure, max_seconds), new), strict=True))
+            memory.remember(stamps, found)
+            known |= found
+            progress.update(len(group))
+            for path in group:
+                result = known[path]
+                yield result if isinstance(result, int) else (result[0], f"{path} {result[1]}")
+
+
+def _measure(max_seconds: float, path: Path) -> Measure:
+    try:
+        return frame_count(load_audio(path, max_seconds))
+    except UnusableAudioError as error:
+        return error.kind, str(error)
+
+
+def _stamp(path: Path) -> str | None:
+    """Changes whenever the file does. A program can set the time of writing, but not ctime."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    if time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
+        return None
+    parts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return f"{parts} {soundfile.__libsndfile_version__}"
+
+
+def _cache_folder() -> Path:
+    if own := os.environ.get("SPEECH_FINETUNE_CACHE"):
+        return user_path(own)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "speech-finetune"
+
+
+class _Memory:
+    """If the file cannot be used, every clip is simply decoded."""
+
+    def __init__(self, max_seconds: float) -> None:
+        self._path, self._max_seconds = _cache_folder() / _FILE, max_seconds
+        self._database: sqlite3.Connection | None = None
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self._path, timeout=30)
+            self._database.execute(
+                "CREATE TABLE IF NOT EXISTS clips (path BLOB, max_seconds REAL, stamp TEXT, "
+                "measure TEXT, PRIMARY KEY (path, max_seconds)) WITHOUT ROWID"
+            )
+        except (OSError, sqlite3.Error) as error:
+            self._give_up(error)
+
+    def recall(self, stamps: dict[Path, str | None]) -> dict[Path, Measure]:
+        if self._database is None:
+            return {}
+        query = "SELECT measure FROM clips WHERE path = ? AND max_seconds = ? AND stamp = ?"
+        try:
+            with self._database as database:
+                database.execute("BEGIN")  # Or each query would lock the file anew.
+                return {
+                    path: json.loads(measure)
+                    for path, stamp in stamps.items()
+                    for (measure,) in database.execute(query, (*self._key(path), stamp))
+                }
+        except (sqlite3.Error, ValueError) as error:
+            self._give_up(error)
+            return {}
+
+    def remember(self, stamps: dict[Path, str | None], found: dict[Path, Measure]) -> None:
+        # A file may be unreadable just for now, as when a network drive is away.
+        rows = [
+            (*self._key(path), stamps[path], json.dumps(measure))
+            for path, measure in found.items()
+            if stamps[path] and (isinstance(measure, int) or measure[0] != "unreadable")
+        ]
+        if rows and self._database is not None:
+            try:
+                with self._database as database:
+                    database.executemany("REPLACE INTO clips VALUES (?, ?, ?, ?)", rows)
+            except sqlite3.Error as error:
+                self._give_up(error)
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+            self._database = None
+
+    def _key(self, path: Path) -> tuple[bytes, float]:
+        return os.fsencode(path.absolute()), self._max_seconds
+
+    def _give_up(self, error: Exception) -> None:
+        self.close()
+        log.warning(
+            "%s cannot be used (%s), so all audio is checked each time. Delete it, or set "
+            "SPEECH_FINETUNE_CACHE to another folder.",
+            *(self._path, getattr(error, "strerror", error)),
+        )

@@ -1,0 +1,44 @@
+"""Low-rank adapters, which learn beside weights that stay frozen."""
+
+from collections.abc import Mapping
+
+import torch
+from fairseq2.nn import Linear
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear
+
+_DOWN, _UP = ".lora_down", ".lora_up"
+
+
+class AdaptedLinear(Linear):  # type: ignore[misc]
+    lora_down: nn.Parameter
+    lora_up: nn.Parameter
+    lora_scale: float
+    lora_dropout: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The large product comes last, so that a recomputation can stop short of it.
+        narrow = linear(dropout(x, self.lora_dropout, self.training), self.lora_down)
+        change = linear(narrow * self.lora_scale, self.lora_up)
+        return change + linear(x, self.weight, self.bias)
+
+
+def adapt(layer: Linear, rank: int, scale: float, dropout_rate: float) -> None:
+    """In place, so that the layer keeps its name and hooks. At first it computes what it did."""
+    outputs, inputs = layer.weight.shape
+    layer.__class__ = AdaptedLinear
+    layer.lora_down = nn.Parameter(layer.weight.new_empty(rank, inputs))
+    nn.init.uniform_(layer.lora_down, -(inputs**-0.5), inputs**-0.5)
+    layer.lora_up = nn.Parameter(layer.weight.new_zeros(outputs, rank))
+    layer.lora_scale, layer.lora_dropout = scale, dropout_rate
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+@torch.no_grad()
+def merge(state: Mapping[str, Tensor], adapters: Mapping[str, Tensor], scale: float) -> None:
+    """Add the adapters to the weights of `state`, in place."""
+    for layer in {name.rpartition(".")[0] for name in adapters}:
+        state[f"{layer}.weight"].addmm_(adapters[layer + _UP], adapters[layer + _DOWN], alpha=scale)

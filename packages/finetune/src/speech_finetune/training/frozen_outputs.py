@@ -1,0 +1,81 @@
+"""Computing only once what the frozen start of a model gives for each clip."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from speech_finetune.data.batch import Batch
+from speech_finetune.data.cache import Cache
+from speech_finetune.data.example import Lengths
+from speech_finetune.evaluation.losses import Sequences, packed_inputs, text_states
+from speech_finetune.model.architecture import FRAMES_PER_POSITION
+from speech_finetune.model.packing import Packed, to_device
+from speech_finetune.model.unity import SPEECH_ENCODER_PARTS, SPEECH_TO_TEXT_PARTS, UnitY
+from speech_finetune.training.host_copy import HostCopy
+
+
+def is_frozen(model: UnitY, parts: tuple[str, ...] = SPEECH_ENCODER_PARTS) -> bool:
+    """Without weights that learn, dropout or changing statistics."""
+    modules = [model.get_submodule(name) for name in parts]
+    return not any(m.training or any(p.requires_grad for p in m.parameters()) for m in modules)
+
+
+class FrozenOutputs:
+    """Those of the speech encoder, or of the text decoder if that is frozen too."""
+
+    def __init__(
+        self, model: UnitY, lengths: Lengths, order: NDArray[np.intp], budget: int
+    ) -> None:
+        self._model = model
+        self._has_decoder = is_frozen(model, SPEECH_TO_TEXT_PARTS)
+        heights = lengths.text - 1
+        if not self._has_decoder:
+            heights = model.speech_encoder.output_length(lengths.frames // FRAMES_PER_POSITION)
+        self.cache = Cache(heights, model.architecture.model_dim, order, budget)
+        self._on_its_way: tuple[list[int], HostCopy] | None = None
+
+    def text_states(self, batch: Batch) -> Sequences:
+        layout = Packed(self.cache.heights(batch.draw.indices), batch.features.device)
+        outputs = self._outputs(batch), layout
+        if self._has_decoder:
+            return outputs
+        return text_states(
+            self._model, outputs, packed_inputs(batch.text.inputs, batch.text.lengths)
+        )
+
+    @torch.no_grad()
+    def _outputs(self, batch: Batch) -> Tensor:
+        indices, is_cpu = batch.draw.indices, batch.features.is_cpu
+        self._store()
+        rows = [row for row, frames in enumerate(batch.frames) if not frames]
+        parts = [] if batch.frozen_outputs is None else [batch.frozen_outputs]
+        if fresh := [row for row, frames in enumerate(batch.frames) if frames]:
+            # A clip's last bits depend on its batch, and a resumed run meets it in another.
+            alone = [row for row in fresh if is_cpu and self.cache.admits(indices[row])]
+            groups = [*([row] for row in alone), [row for row in fresh if row not in alone]]
+            fresh = [row for group in groups for row in group]
+            computed = torch.cat([self._compute(batch, group) for group in groups if group])
+            rows, parts = rows + fresh, [*parts, computed]
+            self._on_its_way = [indices[row] for row in fresh], HostCopy(computed)
+            if is_cpu:
+                self._store()
+        clips = torch.cat(parts).split(self.cache.heights([indices[row] for row in rows]))
+        return torch.cat([clips[place] for place in np.argsort(rows)])
+
+    def _compute(self, batch: Batch, rows: list[int]) -> Tensor:
+        chosen = to_device(np.array(rows), batch.features.device)
+        frames = [batch.frames[row] for row in rows]
+        outputs = self._model.encode_packed(batch.features[chosen], frames)
+        if self._has_decoder:
+            text = packed_inputs(batch.text.inputs[chosen], [batch.text.lengths[r] for r in rows])
+            outputs = text_states(self._model, outputs, text)
+        return outputs[0].to(batch.features.dtype)  # As those from the cache will be.
+
+    def _store(self) -> None:
+        if self._on_its_way:
+            indices, copy = self._on_its_way
+            clips = copy.read().split(self.cache.heights(indices))
+            for index, clip in zip(indices, clips, strict=True):
+                self.cache.put(index, clip)
+            self._on_its_way = None

@@ -1,0 +1,40 @@
+"""Agreement between processes. Every rank must make the same calls, in the same order."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from speech_finetune.errors import FinetuneError
+
+Value = TypeVar("Value")
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: object) -> Any:
+    """Over NCCL, a message would wait for the GPU."""
+    return dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None
+
+
+def gather(trainer: Trainer, value: Value) -> list[Value]:
+    """Each rank's `value`."""
+    values = [value] * trainer.world_size
+    if trainer.world_size > 1:
+        dist.all_gather_object(values, value, _host_group(dist.group.WORLD))
+    return values
+
+
+def on_first_rank(trainer: Trainer, work: Callable[[], Value]) -> Value:
+    """All ranks get its result or its error, so that none is left waiting."""
+    if trainer.world_size == 1:
+        return work()
+    try:
+        outcome = work() if trainer.is_global_zero else None, None
+    except (FinetuneError, OSError) as error:
+        outcome = None, str(error)  # type: ignore[assignment]
+    result, failure = gather(trainer, outcome)[0]
+    if failure is not None:
+        raise FinetuneError(failure)
+    return cast(Value, result)

@@ -1,0 +1,9 @@
+"""Several runs in the same processes, which spares each its own start. It takes a JSON list."""
+
+import json
+import sys
+
+from speech_finetune.cli.main import main
+
+for words in json.loads(sys.argv[1]):
+    print("exit", main(words), flush=True)
