@@ -35,10 +35,10 @@ def like_nemo(cfg, trainer):
     assert cfg.optim.lr and cfg.shape_file is None
     return Net(int(cfg.width))
 
-def reads_values(width):
+def reads_values(width, tied=False):
     return Net(width).up.weight.sum().item()
 
-def huge(width):
+def huge(width, tied=False):
     import torch
     return torch.nn.Sequential(*(torch.nn.Linear(256 * width, 256 * width) for _ in range(20)))
 """

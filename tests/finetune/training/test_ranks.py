@@ -129,7 +129,7 @@ class TestEachStrategy:
         assert scores.text_loss == pytest.approx(min(metric(out, "eval_loss").values()), abs=1e-5)
 
     def test_updates_that_are_not_finite_stop_both_ranks(self, strategy, two):
-        assert (two / "stderr").read_text().count("5 in a row") == 4
+        assert (two / "stderr").read_text().count("makes 5 in a row") == 4
         assert all(p.isfinite().all() for p in load(two / f"{strategy}-wild").parameters())
 
     def test_sigterm_to_the_second_rank_saves_and_stops_both(self, strategy, data, tmp_path):

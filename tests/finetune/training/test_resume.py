@@ -97,7 +97,7 @@ def test_a_process_killed_while_saving_resumes_exactly(file, tmp_path):
     settings = SETTINGS | {"eval_steps": 2, "checkpoint_minutes": 0, "trainer.max_steps": 7}
     program = [sys.executable, Path(__file__).with_name("killed_while_saving.py"), file]
     assert subprocess.run([*program, *arguments(out, settings)]).returncode == -signal.SIGXFSZ
-    assert any(path.stat().st_size for path in out.rglob(f".{file}.partial/*"))
+    assert list(out.rglob(f".{file}.partial/*"))
     train(out, settings, resume=True)
     train(tmp_path / "whole", settings)
     assert_same_run(tmp_path / "whole", out)

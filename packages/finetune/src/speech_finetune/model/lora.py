@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from fairseq2.nn import Linear
+from fairseq2.nn import Linear, Projection
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
@@ -23,7 +23,7 @@ class AdaptedLinear(Linear):  # type: ignore[misc]
         return change + linear(x, self.weight, self.bias)
 
 
-def adapt(layer: Linear, rank: int, scale: float, dropout_rate: float) -> None:
+def adapt(layer: Projection, rank: int, scale: float, dropout_rate: float) -> None:
     """In place, so that the layer keeps its name and hooks. At first it computes what it did."""
     outputs, inputs = layer.weight.shape
     layer.__class__ = AdaptedLinear

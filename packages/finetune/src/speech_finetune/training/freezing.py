@@ -1,6 +1,6 @@
 """Which parts of a model learn."""
 
-from fairseq2.nn import Linear
+from fairseq2.nn import Projection
 from torch import nn
 
 from speech_finetune.errors import FinetuneError, raise_all, suggestion
@@ -49,7 +49,7 @@ def _add_adapters(path: UnitY, config: LoraConfig) -> None:
     layers = [
         (name.rpartition(".")[2], part)
         for name, part in path.named_modules()
-        if type(part) is Linear
+        if isinstance(part, Projection)
     ]
     known = sorted({kind for kind, _ in layers})
     raise_all(

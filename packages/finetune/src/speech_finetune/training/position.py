@@ -16,7 +16,8 @@ def evaluate_now(trainer: Trainer) -> None:
     loop = trainer.fit_loop.epoch_loop.val_loop
     loop.restarting, trainer.validating = False, True
     loop.run()
-    trainer.training = True
+    # If it counted as run, the epoch would never finish restarting.
+    loop._has_run, trainer.training = False, True
 
 
 def recount_batches(checkpoint: dict[str, Any], accumulated: int, now: int) -> None:
