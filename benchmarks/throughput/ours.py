@@ -4,7 +4,6 @@ import json
 import resource
 import sys
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from speech_finetune.training.module import FinetuneModule
 
 
 def measure(workload, mode, folder):
-    """As in the baseline: one untimed step, then whole epochs, with no evaluation or checkpoint."""
+    """As in the baseline, the first step is not timed, and nothing is evaluated or saved."""
     recipe = workload["training"]
     settings = {
         "seed": workload["seed"],
@@ -27,23 +26,23 @@ def measure(workload, mode, folder):
         "trainer.enable_checkpointing": False,
     }
 
-    def train(data, epochs):
-        paths = folder / "model", folder / data, folder / "warm-up.jsonl", folder / "run"
-        overrides = settings | {"trainer.max_epochs": epochs}
-        return speech_finetune.train(*paths, mode=mode, overrides=overrides, overwrite=True)
+    clock, audio = [], []
 
-    train("warm-up.jsonl", 1)
-    clock = []
-    FinetuneModule.on_train_start = FinetuneModule.on_train_epoch_end = lambda _: clock.append(
-        time.process_time()
-    )
-    epochs = 2 if mode == "TEXT_TO_SPEECH" else 1
-    steps = train("train.jsonl", epochs).steps // epochs
-    audio = sum(clip["seconds"] for clip in workload["clips"])
-    speeds = [audio / (end - start) for start, end in pairwise(clock)]
+    def after_batch(module, output, batch, index):
+        clock.append(time.process_time())
+        audio.append(batch.seconds)
+
+    def speed(first, last):
+        return sum(audio[first + 1 : last + 1]) / (clock[last] - clock[first])
+
+    FinetuneModule.on_train_batch_end = after_batch
+    epochs = settings["trainer.max_epochs"] = 2 if mode == "TEXT_TO_SPEECH" else 1
+    paths = folder / "model", folder / "train.jsonl", folder / "eval.jsonl", folder / "run"
+    result = speech_finetune.train(*paths, mode=mode, overrides=settings, overwrite=True)
+    steps = result.steps // epochs
     return {
-        "audio_s_per_cpu_s": speeds[0],
-        "later_audio_s_per_cpu_s": speeds[1] if epochs > 1 else None,
+        "audio_s_per_cpu_s": speed(0, steps - 1),
+        "later_audio_s_per_cpu_s": speed(steps - 1, result.steps - 1) if epochs > 1 else None,
         "steps": steps,
         "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }

@@ -13,6 +13,7 @@ from speech_finetune.checkpoint.folder import save_folder
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.model.architecture import MEDIUM
 from speech_finetune.model.unity import UnitY
+from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import TextTokenizer, train_sentencepiece
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
@@ -47,11 +48,12 @@ def architecture_of(dims):
     )
 
 
-def word_vocabulary(words, language_id):
+def word_vocabulary(words, language_id, *, with_chars=False):
     """Each word is one piece, so a text can have any ids that a workload asks for."""
     model = train_sentencepiece([f"w{n}" for n in range(words)], words, model_type="word")
     units = UnitTokenizer(UNITS, {LANGUAGE: UNIT_LANGUAGE_ID})
-    return Vocabulary(TextTokenizer(model, {LANGUAGE: language_id}), units, None)
+    chars = CharTokenizer(ids={}, unknown_id=3, model=None) if with_chars else None
+    return Vocabulary(TextTokenizer(model, {LANGUAGE: language_id}), units, chars)
 
 
 def save_random_model(folder, architecture, vocabulary):
@@ -83,7 +85,7 @@ def prepare(workload, folder):
     save_random_model(folder / "model", architecture_of(workload["model"]), vocabulary)
     lines = write_clips(folder, workload, vocabulary)
     (folder / "train.jsonl").write_text("\n".join(lines))
-    (folder / "warm-up.jsonl").write_text("\n".join(lines[: workload["training"]["batch_size"]]))
+    (folder / "eval.jsonl").write_text(lines[0])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from speech_finetune.model.embedding import Embedding
 from speech_finetune.model.readout import Readout
 
 from probed import profiled_peak
@@ -11,7 +12,7 @@ CLASSES = 40_000
 
 def case(rows, dtype=torch.float32):
     torch.manual_seed(0)
-    readout = Readout(torch.nn.Parameter(torch.randn(CLASSES, 8).to(dtype)), 0.5)
+    readout = Readout(Embedding(CLASSES, 8, dtype=dtype), 0.5, tied=False)
     return readout, torch.randn(rows, 8).to(dtype).requires_grad_(), torch.randint(CLASSES, (rows,))
 
 
@@ -38,3 +39,13 @@ def test_the_logits_are_never_held_together():
     readout, states, labels = case(2000)
     peak = profiled_peak(lambda: readout.loss(states, labels, 0.2).backward())
     assert peak < 0.1 * 2000 * CLASSES * 4
+
+
+def test_a_tied_table_gets_both_gradients_in_the_room_of_one():
+    table, ids = Embedding(CLASSES, 256), torch.tensor([5, 9, 5])
+    readout = Readout(table, 1.0, tied=True)
+    loss = cross_entropy(table.weight[ids] @ table.weight.T / 100, ids + 1, reduction="sum")
+    [wanted] = torch.autograd.grad(loss, table.weight)
+    peak = profiled_peak(lambda: readout.loss(table(ids) / 100, ids + 1, 0.0).backward())
+    torch.testing.assert_close(table.weight.grad, wanted)
+    assert peak < 1.2 * table.weight.nbytes

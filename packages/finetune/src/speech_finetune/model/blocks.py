@@ -26,6 +26,7 @@ from fairseq2.nn import (
 from torch.nn import Module, Parameter, SiLU
 
 from speech_finetune.model.attention import PlainAttention
+from speech_finetune.model.embedding import Embedding
 from speech_finetune.model.readout import Readout
 from speech_finetune.model.scaling import scale_output
 
@@ -108,8 +109,8 @@ class Blocks:
         ]
         return StandardTransformerDecoder(layers, self.norm())
 
-    def embedding(self, rows: int, pad_id: int) -> StandardEmbedding:
-        return StandardEmbedding(rows, self.width, pad_id, init_fn=init_scaled_embedding)
+    def embedding(self, rows: int, pad_id: int) -> Embedding:
+        return Embedding(rows, self.width, pad_id, init_fn=init_scaled_embedding)
 
     def positions(self, count: int, first: int) -> SinusoidalPositionEncoder:
         # fairseq counted positions from just after the pad id.
@@ -122,6 +123,5 @@ class Blocks:
         frontend.scale = self.embedding_scale
         return frontend
 
-    def projection(self, embedding: StandardEmbedding, *, tied: bool) -> Readout:
-        weight = embedding.weight if tied else Parameter(embedding.weight.detach().clone())
-        return Readout(weight, self.readout_scale)
+    def projection(self, embedding: Embedding, *, tied: bool) -> Readout:
+        return Readout(embedding, self.readout_scale, tied=tied)

@@ -60,7 +60,8 @@ class Convolution(nn.Module):
         length += -length % _LENGTH_STEP
         # As an image one pixel wide, with channels last, it is several times faster on a CPU.
         image = spread(seqs, places + before, length).view(1, length, 1, width).permute(0, 3, 1, 2)
-        output = conv2d(image, weight.unsqueeze(-1), groups=width)
+        # By way of a flat view, the gradient gets the strides that DDP expects.
+        output = conv2d(image, weight.view(-1).view(width, 1, size, 1), groups=width)
         return output.permute(0, 2, 3, 1).reshape(-1, width).index_select(0, places)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _LEVELS = 1 << 16
 
@@ -29,3 +29,13 @@ class KeepMasks:
         levels = self._bits.random_raw(-(-count // 4)).view(np.uint16)[:count]
         kept = torch.from_numpy((levels >= self._threshold).view(np.uint8))
         return kept.view(*shape).float().mul_(self._scale)
+
+
+class Dropout(nn.Dropout):
+    own_masks_on_cpu = True
+
+    def forward(self, seqs: Tensor) -> Tensor:
+        is_eager = not torch.compiler.is_compiling()
+        if self.training and self.p and seqs.is_cpu and self.own_masks_on_cpu and is_eager:
+            return seqs * KeepMasks(self.p, draw_seed()).draw(seqs.shape).to(seqs.dtype)
+        return super().forward(seqs)

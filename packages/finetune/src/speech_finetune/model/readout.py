@@ -6,19 +6,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from speech_finetune.model.embedding import Embedding
+
 _LOGITS_IN_CHUNK = 1 << 22
 _FEWEST_ROWS_IN_CHUNK = 128
 """Each chunk reads the whole table, and its gradient."""
 _GPU_CHUNK_FACTOR = 16
 """There, launching a kernel costs more than missing a cache."""
+_CLASSES_IN_BLOCK = 512
+"""A CPU takes up to twice as long for one wide product."""
 
 
 class Readout(nn.Module):
-    def __init__(self, weight: nn.Parameter, scale: float) -> None:
+    def __init__(self, embedding: Embedding, scale: float, *, tied: bool) -> None:
         """`scale` is muP's factor on the input."""
         super().__init__()
-        self.weight = weight
+        self.weight = embedding.weight if tied else nn.Parameter(embedding.weight.detach().clone())
         self.scale = scale
+        embedding.is_tied = tied
+        self._tied_table = embedding.for_readout if tied else None
 
     def forward(self, states: Tensor) -> Tensor:
         return linear(states * self.scale, self.weight)
@@ -31,7 +37,8 @@ class Readout(nn.Module):
         # Meta spreads the smoothing over the other classes, and torch over all of them.
         classes = len(self.weight)
         spread = min(1.0, smoothing * classes / (classes - 1))
-        states, weight = (states * self.scale).to(dtype), self.weight.to(dtype)
+        weight = self._tied_table() if self._tied_table else self.weight
+        states, weight = (states * self.scale).to(dtype), weight.to(dtype)
         if not torch.is_grad_enabled():
             return _in_chunks(states, weight, labels, spread, (False, False))[0]
         loss: Tensor = _ChunkedLoss.apply(states, weight, labels, spread)
@@ -57,7 +64,7 @@ def _in_chunks(
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), rows):
             chunk, right = states[start : start + rows], labels[start : start + rows, None]
-            scores = (chunk @ weight.T).float()
+            scores = _logits(chunk, weight)
             torch.log_softmax(scores, -1, out=scores)
             loss -= (1 - spread) * scores.gather(1, right).sum() + spread * scores.mean(1).sum()
             if any(wanted):
@@ -70,6 +77,16 @@ def _in_chunks(
                     of_weight.addmm_(scores.T, chunk, beta=1 if start else 0)
             del scores  # Or two chunks would be held at once.
     return loss, of_states, of_weight
+
+
+def _logits(states: Tensor, weight: Tensor) -> Tensor:
+    if not states.is_cpu or weight.dtype != torch.float32:
+        return (states @ weight.T).float()
+    logits = states.new_empty(len(states), len(weight))
+    blocks = logits.split(_CLASSES_IN_BLOCK, 1), weight.split(_CLASSES_IN_BLOCK)
+    for columns, rows in zip(*blocks, strict=True):
+        torch.mm(states, rows.T, out=columns)
+    return logits
 
 
 class _ChunkedLoss(torch.autograd.Function):

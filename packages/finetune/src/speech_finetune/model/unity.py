@@ -9,6 +9,7 @@ from speech_finetune.model.adaptor import AdaptedEncoder
 from speech_finetune.model.architecture import FRAMES_PER_POSITION, Architecture
 from speech_finetune.model.blocks import Blocks
 from speech_finetune.model.conformer import build_frontend
+from speech_finetune.model.dropout import Dropout
 from speech_finetune.model.nar_t2u import NonAutoregressiveT2U
 from speech_finetune.model.packing import Packed
 from speech_finetune.model.t2u import AutoregressiveT2U
@@ -64,6 +65,9 @@ class UnitY(nn.Module):
         if architecture.has_t2u:
             t2u = AutoregressiveT2U if architecture.version == "v1" else NonAutoregressiveT2U
             self.t2u_model = t2u(architecture, blocks)
+        for part in self.modules():
+            if type(part) is nn.Dropout:
+                part.__class__ = Dropout
 
     def embed_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, Packed]:
         """From filterbanks of (batch, frames, 80) to the Conformer's input."""
