@@ -14,14 +14,16 @@ CLIPS = [{"id": n, "samples": 14 * 16000, "text_tokens": 49, "units": 700} for n
 
 
 def prepare(name, folder):
-    from speech_finetune.checkpoint.store import architecture_of
     from workload import save_random_model, word_vocabulary, write_clips
+
+    from speech_finetune.checkpoint.store import architecture_of
 
     architecture = architecture_of(name)
     vocabulary = word_vocabulary(1000, 1005, with_chars=architecture.version == "v2")
     save_random_model(folder / "model", architecture, vocabulary)
     lines = write_clips(folder, {"seed": 0, "sample_rate": 16000, "clips": CLIPS}, vocabulary)
     (folder / "clips.jsonl").write_text("\n".join(lines))
+    (folder / "eval.jsonl").write_text(lines[0])
 
 
 def main():
@@ -34,7 +36,7 @@ def main():
         # A child's peak starts from its parent's size, so this process stays small.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(prepare, arguments.model, folder).result()
-        flags = ["--model", "model", "--train", "clips.jsonl", "--eval", "clips.jsonl"]
+        flags = ["--model", "model", "--train", "clips.jsonl", "--eval", "eval.jsonl"]
         settings = ["trainer.accelerator=cpu", "trainer.max_steps=2", "optim.warmup_steps=0"]
         settings += ["data.max_batch_frames=7000", *arguments.settings]
         command = [sys.executable, "-m", "speech_finetune", "train", *flags, "--out", "run"]

@@ -14,7 +14,23 @@ import numpy as np
 import soundfile
 
 FILES_IN_FOLDER = 1000
-WORDS = "uno dos tres cuatro cinco seis siete ocho nueve diez casa agua sol luna mar".split()
+WORDS = [
+    "uno",
+    "dos",
+    "tres",
+    "cuatro",
+    "cinco",
+    "seis",
+    "siete",
+    "ocho",
+    "nueve",
+    "diez",
+    "casa",
+    "agua",
+    "sol",
+    "luna",
+    "mar",
+]
 # The last line that it prints is the number of recordings that it has opened.
 COUNTING_COMMAND = """
 import itertools, soundfile, sys

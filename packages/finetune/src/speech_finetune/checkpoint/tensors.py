@@ -1,7 +1,10 @@
 """Weight files: read without running code from them, and neither read nor written by copying."""
 
+import ctypes
+import mmap
 import pickle
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from speech_finetune.files import atomic_path
 # fairseq stores a run's settings beside its weights, as objects of these kinds.
 _SETTINGS_PACKAGES = ("argparse.", "fairseq.", "omegaconf.", "typing.")
 _SETTINGS_TYPES = ("builtins.dict", "builtins.int", "builtins.list", "collections.defaultdict")
+_MADV_PAGEOUT = 21  # Linux 5.4. An older kernel refuses it, which does no harm.
 
 
 class _Ignored:
@@ -52,6 +56,15 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str])
             raise OSError(first_line(error)) from error
         # safetensors makes its files private, which would lock colleagues out.
         scratch.chmod(usual_mode)
+
+
+def release_pages(tensors: Iterable[Tensor]) -> None:
+    """Let mapped tensors that will not be read for long leave memory. Their values stay."""
+    advise = ctypes.CDLL(None).madvise
+    for tensor in tensors:
+        skipped = tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() - skipped)
+        advise(start, ctypes.c_size_t(tensor.nbytes + skipped), _MADV_PAGEOUT)
 
 
 def read_notes(path: Path) -> dict[str, str]:

@@ -33,6 +33,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("train", "Train a model, and keep the best.", _train_flags),
         ("evaluate", "Score a model: losses, WER, CER, BLEU and chrF++.", _evaluate_flags),
         ("translate", "Print one line of text for each recording.", _translate_flags),
+        ("plan", "Estimate which recipes fit on a GPU, with no download.", _plan_flags),
         ("demo", "Train a tiny model on built-in speech, with no download.", _demo_flags),
     ):
         commands[name] = subparsers.add_parser(
@@ -69,13 +70,7 @@ def _decoding_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda:N")
 
 
-def _train_flags(parser: argparse.ArgumentParser) -> None:
-    _model_flags(parser, "; or nano or nano_v2, which are small and start from scratch")
-    parser.add_argument("--train", required=True, metavar="FILE", help="the manifest to learn")
-    parser.add_argument(
-        "--eval", required=True, metavar="FILE", help="the manifest that picks the best model"
-    )
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
+def _mode_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         type=str.upper,
@@ -83,7 +78,19 @@ def _train_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MODE",
         help="SPEECH_TO_TEXT (default), TEXT_TO_SPEECH or SPEECH_TO_SPEECH",
     )
-    parser.add_argument("--config", metavar="YAML", help="a file of settings")
+
+
+def _train_flags(parser: argparse.ArgumentParser) -> None:
+    _model_flags(parser, "; or nano or nano_v2, which are small and start from scratch")
+    parser.add_argument("--train", required=True, metavar="FILE", help="the manifest to learn")
+    parser.add_argument(
+        "--eval", required=True, metavar="FILE", help="the manifest that picks the best model"
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
+    _mode_flag(parser)
+    parser.add_argument(
+        "--config", metavar="YAML", help="a file of settings, or 16gb, 24gb or 80gb for such a GPU"
+    )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in DIR, if any")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in DIR, if any")
@@ -104,6 +111,16 @@ def _translate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tgt-lang", required=True, metavar="L", help="a code such as eng or spa")
     _decoding_flags(parser)
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="WAV, FLAC, MP3 or Ogg files")
+
+
+def _plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="M", help=_MODEL_HELP)
+    parser.add_argument("--memory", required=True, metavar="SIZE", help="the GPU's, such as 16GiB")
+    _mode_flag(parser)
+    parser.add_argument(
+        "--seconds", type=float, default=14.0, metavar="S", help="each clip's length (default: 14)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _demo_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
+from speech_finetune.modes import Mode
 from speech_finetune.results import Scores, TrainResult
 from speech_telemetry import TelemetryError, summarize
 
@@ -129,6 +130,28 @@ def _translate(arguments: Namespace) -> None:
         print(line)
 
 
+def _plan(arguments: Namespace) -> None:
+    with quick_imports():
+        from speech_finetune.training.recipes import USUAL_BATCH, estimate
+
+    mode, seconds = Mode(arguments.mode or Mode.SPEECH_TO_TEXT), arguments.seconds
+    recipes = estimate(arguments.model, arguments.memory, mode, seconds)
+    if arguments.json:
+        asked = {"estimate": True, "mode": mode.value, "seconds": seconds, "clips": USUAL_BATCH}
+        print(json.dumps(asked | {"recipes": [asdict(recipe) for recipe in recipes]}))
+        return
+    print(f"Estimates for {arguments.model} in {mode.value}, with clips of {seconds:g} s:\n")
+    columns = "{:<10}{:<51}{:>10}  {}".format
+    print(columns("--config", "Recipe", f"{USUAL_BATCH} clips", f"Batch in {arguments.memory}"))
+    for one in recipes:
+        peak = f"{one.peak_bytes / 2**30:.1f} GiB"
+        print(columns(one.config, one.recipe, peak, one.batch_size or "does not fit"))
+    print(
+        "\nThese are estimates from a dry run, which counts tensors and keeps a tenth of the memory"
+        "\nfor CUDA itself. Each config measures its batch sizes on your GPU before it trains."
+    )
+
+
 def _demo(arguments: Namespace) -> None:
     with quick_imports():
         from speech_finetune.demo.corpus import LANGUAGE
@@ -152,5 +175,6 @@ COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "train": _train,
     "evaluate": _evaluate,
     "translate": _translate,
+    "plan": _plan,
     "demo": _demo,
 }

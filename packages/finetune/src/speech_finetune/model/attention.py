@@ -1,5 +1,6 @@
 """Attention over packed and padded batches, with or without relative positions."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -32,6 +33,7 @@ class Attention(SDPA):
     dropout = 0.0
     tiles_on_cpu = True
     """Without tiles, a CPU runs the operators that a GPU would."""
+    kernel: Callable[..., Tensor] = staticmethod(scaled_dot_product_attention)
 
     @torch.compiler.disable  # It would compile anew for each batch's lengths.
     def forward(
@@ -80,7 +82,7 @@ class Attention(SDPA):
         mask = None if is_real is None or self.causal else is_real[:, None, None]
         if bias is not None and mask is not None:
             mask = torch.where(mask, bias, -torch.inf)
-        output = scaled_dot_product_attention(
+        output = self.kernel(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),

@@ -23,7 +23,7 @@ from fairseq2.nn import (
     StandardLayerNorm,
     init_scaled_embedding,
 )
-from torch.nn import Module, Parameter, SiLU
+from torch.nn import Module, SiLU
 
 from speech_finetune.model.attention import PlainAttention
 from speech_finetune.model.embedding import Embedding

@@ -43,7 +43,7 @@ class Convolution(nn.Module):
         """`norm` is applied first."""
         first, last = self.pointwise_conv1.weight, self.pointwise_conv2.weight
         seqs = recomputed(lambda x: linear(norm(x), first.squeeze(-1)), seqs)
-        seqs = self._depthwise(glu(seqs), layout)
+        seqs = recomputed(lambda x: self._depthwise(glu(x), layout), seqs)
         seqs = self.layer_norm(seqs) if self.causal else self.batch_norm(seqs)
         return recomputed(lambda x: linear(silu(x), last.squeeze(-1)), seqs)
 

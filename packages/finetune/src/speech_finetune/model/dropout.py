@@ -32,10 +32,8 @@ class KeepMasks:
 
 
 class Dropout(nn.Dropout):
-    own_masks_on_cpu = True
-
     def forward(self, seqs: Tensor) -> Tensor:
         is_eager = not torch.compiler.is_compiling()
-        if self.training and self.p and seqs.is_cpu and self.own_masks_on_cpu and is_eager:
+        if self.training and self.p and seqs.is_cpu and is_eager:
             return seqs * KeepMasks(self.p, draw_seed()).draw(seqs.shape).to(seqs.dtype)
         return super().forward(seqs)

@@ -1,5 +1,6 @@
 """The projection to a vocabulary, and a loss that never holds all of its logits."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _CLASSES_IN_BLOCK = 512
 
 
 class Readout(nn.Module):
+    small_chunks_on_cpu = True
+
     def __init__(self, embedding: Embedding, scale: float, *, tied: bool) -> None:
         """`scale` is muP's factor on the input."""
         super().__init__()
@@ -39,23 +42,28 @@ class Readout(nn.Module):
         spread = min(1.0, smoothing * classes / (classes - 1))
         weight = self._tied_table() if self._tied_table else self.weight
         states, weight = (states * self.scale).to(dtype), weight.to(dtype)
+        room = _LOGITS_IN_CHUNK
+        if not (states.is_cpu and self.small_chunks_on_cpu):
+            room *= _GPU_CHUNK_FACTOR
+        take = partial(_in_chunks, labels=labels, spread=spread, room=room)
         if not torch.is_grad_enabled():
-            return _in_chunks(states, weight, labels, spread, (False, False))[0]
-        loss: Tensor = _ChunkedLoss.apply(states, weight, labels, spread)
+            return take(states, weight, (False, False))[0]
+        loss: Tensor = _ChunkedLoss.apply(states, weight, take)
         return loss
 
 
 def _in_chunks(
     states: Tensor,
     weight: Tensor,
-    labels: Tensor,
-    spread: float,
     wanted: tuple[bool, bool],
     factor: Tensor | None = None,
+    *,
+    labels: Tensor,
+    spread: float,
+    room: int,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The loss, and `factor` times its gradients by the states and the weight, if `wanted`."""
     classes = len(weight)
-    room = _LOGITS_IN_CHUNK * (1 if states.is_cpu else _GPU_CHUNK_FACTOR)
     chunks = -(-len(states) // max(_FEWEST_ROWS_IN_CHUNK, room // classes))
     rows = -(-len(states) // chunks)
     of_states = torch.empty_like(states) if wanted[0] else None
@@ -96,20 +104,18 @@ class _ChunkedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, spread: float) -> Tensor:
-        ctx.spread, ctx.is_late = spread, weight.dtype == torch.float16
+    def forward(ctx: Any, states: Tensor, weight: Tensor, take: Any) -> Tensor:
+        ctx.take, ctx.is_late = take, weight.dtype == torch.float16
         wanted = (False, False) if ctx.is_late else ctx.needs_input_grad[:2]
-        loss, *ctx.gradients = _in_chunks(states, weight, labels, spread, wanted)
+        loss, *ctx.gradients = take(states, weight, wanted)
         if ctx.is_late:
-            ctx.save_for_backward(states, weight, labels)
+            ctx.save_for_backward(states, weight)
         return loss
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_late:
-            states, weight, labels = ctx.saved_tensors
-            wanted = ctx.needs_input_grad[:2]
-            return *_in_chunks(states, weight, labels, ctx.spread, wanted, factor)[1:], None, None
+            return *ctx.take(*ctx.saved_tensors, ctx.needs_input_grad[:2], factor)[1:], None
         # Handed over, not shared, so that autograd need not copy a gigabyte.
         gradients = vars(ctx).pop("gradients")
-        return *(None if one is None else one.mul_(factor) for one in gradients), None, None
+        return *(None if one is None else one.mul_(factor) for one in gradients), None

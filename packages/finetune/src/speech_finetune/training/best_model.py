@@ -11,7 +11,7 @@ from speech_finetune.checkpoint import adapter
 from speech_finetune.checkpoint.folder import WEIGHTS, save_folder, save_weights
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model, open_model
-from speech_finetune.checkpoint.tensors import read_notes
+from speech_finetune.checkpoint.tensors import read_notes, release_pages
 from speech_finetune.files import remove_at_once
 from speech_finetune.model import lora
 from speech_finetune.model.unity import UnitY
@@ -68,6 +68,8 @@ class BestModel:
             save_weights(self._folder.model, self._model.architecture, state, notes)
         else:
             save_folder(self._folder.model, self._model, self._source, notes, state)
+        used = set(self._trainer.lightning_module.parameters())
+        release_pages(p for p in self._model.parameters() if p not in used)
 
 
 class BestAdapters(BestModel):

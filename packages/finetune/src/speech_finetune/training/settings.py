@@ -18,6 +18,9 @@ from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
 from speech_finetune.training.config import RULES, RunConfig, fill_dependent_defaults
 from speech_finetune.training.trainer import problem_with_setting
 
+READY_CONFIGS = {
+    path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/*.yaml"))
+}
 _SECTIONS = {
     name: list(value) for name, value in asdict(RunConfig()).items() if type(value) is dict
 }
@@ -101,6 +104,8 @@ def as_plain_values(config: RunConfig) -> dict[str, Any]:
 
 def _from_file(file: Path | None) -> Iterator[_Setting]:
     if file is not None:
+        if not file.is_file():
+            file = READY_CONFIGS.get(str(file).lower(), file)
         content = read_yaml(file)
         lines = yaml_key_lines(file, depth=2)
         for key, value in _flatten(content):

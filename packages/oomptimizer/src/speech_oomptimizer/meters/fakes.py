@@ -37,10 +37,14 @@ _MISSING_RULES: dict[Any, Callable[..., Any]] = {
 """The results' shapes, for operators of speech models that torch cannot run on fake tensors."""
 
 
+class _CpuFakeMode(FakeTensorMode):
+    avoid_device_init = False  # torch's property would look for a GPU at every operator.
+
+
 class Fakes:
     def __init__(self) -> None:
         # Its fallback would run the real kernel on zeros, at full size.
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._mode = _CpuFakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def run(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if not any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs))):
