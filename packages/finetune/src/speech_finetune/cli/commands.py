@@ -19,7 +19,7 @@ _PHASES = {"startup": "start-up", "data": "waiting for data", "validation": "eva
 
 def is_first_rank() -> bool:
     # A launcher inside a SLURM job has the last word.
-    names = ["RANK"] if "RANK" in os.environ else ["LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"]
+    names = "RANK" if "RANK" in os.environ else "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK"
     return all(os.environ.get(name, "0") == "0" for name in names)
 
 

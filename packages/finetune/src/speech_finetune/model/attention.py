@@ -35,7 +35,8 @@ class Attention(SDPA):
     """Without tiles, a CPU runs the operators that a GPU would."""
     kernel: Callable[..., Tensor] = staticmethod(scaled_dot_product_attention)
 
-    @torch.compiler.disable  # It would compile anew for each batch's lengths.
+    # Compiled, it would be compiled anew for each batch's lengths.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
         q: Tensor,
@@ -99,7 +100,7 @@ def _bias(queries: Tensor, table: Tensor) -> Tensor:
     # With a spare offset, reading the rows one shorter shifts each by one against the last.
     table = pad(table * width**-0.5, (0, 0, 0, 0, 0, 1))
     by_offset = queries.permute(2, 0, 1, 3).flatten(1, 2) @ table.permute(1, 2, 0)
-    shifted = by_offset.view(heads, batch, -1)[..., time - 1 : -1].unflatten(-1, (time, -1))
+    shifted: Tensor = by_offset.view(heads, batch, -1)[..., time - 1 : -1].unflatten(-1, (time, -1))
     return shifted[..., :time].transpose(0, 1)
 
 

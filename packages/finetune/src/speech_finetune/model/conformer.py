@@ -47,7 +47,7 @@ class Convolution(nn.Module):
         seqs = self.layer_norm(seqs) if self.causal else self.batch_norm(seqs)
         return recomputed(lambda x: linear(silu(x), last.squeeze(-1)), seqs)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _depthwise(self, seqs: Tensor, layout: Packed) -> Tensor:
         """One convolution covers all the clips, with enough zeros between them."""
         weight = self.depthwise_conv.weight

@@ -17,7 +17,7 @@ class Embedding(StandardEmbedding):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         # Packed ids have no padding, whose row must not learn from being looked up.
         if self.is_tied and x.dim() == 1 and torch.is_grad_enabled() and self.weight.requires_grad:
-            rows, self._looked_up = _Lookup.apply(self.weight, x)
+            rows, self._looked_up = _Lookup.apply(self.weight, x)  # type: ignore[no-untyped-call]
             return cast(Tensor, rows)
         return super().forward(x)
 

@@ -1,9 +1,10 @@
 """Low-rank adapters, which learn beside weights that stay frozen."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from fairseq2.nn import Linear, Projection
+from fairseq2.nn import Linear
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
@@ -23,8 +24,8 @@ class AdaptedLinear(Linear):  # type: ignore[misc]
         return change + linear(x, self.weight, self.bias)
 
 
-def adapt(layer: Projection, rank: int, scale: float, dropout_rate: float) -> None:
-    """In place, so that the layer keeps its name and hooks. At first it computes what it did."""
+def adapt(layer: Any, rank: int, scale: float, dropout_rate: float) -> None:
+    """In place, so that the projection keeps its name and hooks, and at first its output."""
     outputs, inputs = layer.weight.shape
     layer.__class__ = AdaptedLinear
     layer.lora_down = nn.Parameter(layer.weight.new_empty(rank, inputs))

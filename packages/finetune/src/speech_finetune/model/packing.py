@@ -61,7 +61,7 @@ class Packed(BatchLayout):  # type: ignore[misc]
     def pad(self, seqs: Tensor) -> Tensor:
         """To (clips, longest, ...), with zeros."""
         shape = len(self._seq_lens), self._max_seq_len
-        return spread(seqs, self._places, shape[0] * shape[1]).unflatten(0, shape)
+        return spread(seqs, self._places, shape[0] * shape[1]).view(*shape, *seqs.shape[1:])
 
     def with_gaps(self, gap: int) -> Tensor:
         """Where each position lies if `gap` empty ones part the clips."""

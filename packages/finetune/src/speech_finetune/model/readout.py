@@ -1,7 +1,7 @@
 """The projection to a vocabulary, and a loss that never holds all of its logits."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Readout(nn.Module):
         take = partial(_in_chunks, labels=labels, spread=spread, room=room)
         if not torch.is_grad_enabled():
             return take(states, weight, (False, False))[0]
-        loss: Tensor = _ChunkedLoss.apply(states, weight, take)
+        loss: Tensor = _ChunkedLoss.apply(states, weight, take)  # type: ignore[no-untyped-call]
         return loss
 
 
@@ -89,11 +89,11 @@ def _in_chunks(
 
 def _logits(states: Tensor, weight: Tensor) -> Tensor:
     if not states.is_cpu or weight.dtype != torch.float32:
-        return (states @ weight.T).float()
+        return torch.mm(states, weight.T).float()
     logits = states.new_empty(len(states), len(weight))
-    blocks = logits.split(_CLASSES_IN_BLOCK, 1), weight.split(_CLASSES_IN_BLOCK)
-    for columns, rows in zip(*blocks, strict=True):
-        torch.mm(states, rows.T, out=columns)
+    for start in range(0, len(weight), _CLASSES_IN_BLOCK):
+        block = slice(start, start + _CLASSES_IN_BLOCK)
+        torch.mm(states, weight[block].T, out=logits[:, block])
     return logits
 
 
@@ -110,7 +110,7 @@ class _ChunkedLoss(torch.autograd.Function):
         loss, *ctx.gradients = take(states, weight, wanted)
         if ctx.is_late:
             ctx.save_for_backward(states, weight)
-        return loss
+        return cast(Tensor, loss)
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:

@@ -34,7 +34,7 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, **_: object) -> Any:
-    return _FusedAttention.apply(q, k, v, attn_mask)
+    return _FusedAttention.apply(q, k, v, attn_mask)  # type: ignore[no-untyped-call]
 
 
 class _FusedDropout(nn.Dropout):

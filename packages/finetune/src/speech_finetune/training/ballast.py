@@ -28,7 +28,7 @@ class Ballast:
         with _Survivors() as survivors:
             seqs = self._forward(*args, **kwargs)
         kept = sum(storage.nbytes() for storage in survivors.storages.values())
-        return _Holding.apply(seqs, self.count * kept) if seqs.requires_grad else seqs
+        return _Holding.apply(seqs, self.count * kept)  # type: ignore[no-untyped-call]
 
 
 def cut_to_ballast(model: nn.Module) -> list[Ballast]:

@@ -15,6 +15,7 @@ from speech_finetune.checkpoint.tensors import read_notes, release_pages
 from speech_finetune.files import remove_at_once
 from speech_finetune.model import lora
 from speech_finetune.model.unity import UnitY
+from speech_finetune.training.heap import trim
 from speech_finetune.training.ranks import on_first_rank
 from speech_finetune.training.run_folder import RunFolder
 from speech_finetune.training.sharding import ShardedStrategy, whole
@@ -89,6 +90,7 @@ class BestAdapters(BestModel):
     def finish(self) -> None:
         if not isinstance(self._trainer.strategy, ShardedStrategy):
             self._model.to("meta")  # To make room for the merged one.
+        trim()
         on_first_rank(self._trainer, self._merge)
 
     def _state(self) -> dict[str, Tensor]:

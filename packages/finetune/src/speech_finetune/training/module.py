@@ -68,13 +68,13 @@ class FinetuneModule(LightningModule):
             del state[options.get("prefix", "") + name]
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if odd := sorted(state.keys() ^ self.state_dict().keys()):
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if odd := sorted(state_dict.keys() ^ self.state_dict().keys()):
             raise FinetuneError(
                 f"The checkpoint and the model differ in {abridged(odd, 3)}. "
                 "Give --model the one that the run started from."
             )
-        return super().load_state_dict(state, strict=False)
+        return super().load_state_dict(state_dict, strict=False)
 
     def forward(self, batch: Batch, frozen: FrozenOutputs | None) -> tuple[Tensor, Tensor]:
         """The summed text loss and unit loss."""

@@ -72,7 +72,8 @@ def _estimate(
         dry_run=True,
         progress=False,
     )
-    [peak], size = dry_run(memory_limit=_NO_LIMIT, max_batch_size=USUAL_BATCH).peak_bytes, 0
+    [peak] = dry_run(memory_limit=_NO_LIMIT, max_batch_size=USUAL_BATCH).peak_bytes or [0]
+    size = 0
     with suppress(DoesNotFitError):
         [size] = dry_run(memory_limit=limit, max_batch_size=_LARGEST_BATCH).bucket_batch_size
     parts = ["LoRA" if config.lora.rank else "all weights", precision]

@@ -27,6 +27,7 @@ from speech_finetune.training.config import (
     default_config,
     is_on,
 )
+from speech_finetune.training.heap import Trimming
 from speech_finetune.training.history import History
 from speech_finetune.training.loaders import Loaders
 from speech_finetune.training.module import FinetuneModule
@@ -98,6 +99,8 @@ def _train(
     torch.manual_seed(config.seed)
     model = starting_model(plan.source)
     module = FinetuneModule(model, config)
+    if trainer.strategy.root_device.type == "cpu":
+        Trimming().watch(module.model.layers())
     loaders = Loaders(trainer, plan, profile, module)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
 

@@ -76,8 +76,9 @@ class Skipping:
             if self.in_a_row >= MOST_IN_A_ROW:
                 raise FinetuneError(
                     f"Step {update.step}: {fault}. That makes {self.in_a_row} in a row, so the run "
-                    "stops. The best model and the last checkpoint are kept. Remove those rows, "
-                    "lower optim.lr, or set trainer.precision=32-true."
+                    "stops. The best model and the last checkpoint are kept. Resume with "
+                    "trainer.precision=32-true, or start a new run from that model, with a lower "
+                    "optim.lr or without those rows."
                 )
             log.warning("Step %d is skipped: %s.", update.step, fault)
 
