@@ -35,7 +35,7 @@ class Trimming:
     def _after_layer(self, layer: nn.Module, inputs: object, output: object) -> None:
         self._check()
         if isinstance(output, Tensor) and output.requires_grad:
-            output.register_hook(self._check)  # type: ignore[no-untyped-call]
+            output.register_hook(self._check)
 
     def _check(self, gradient: Tensor | None = None) -> None:
         if _resident_bytes() > self._limit:
