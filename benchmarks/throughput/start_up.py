@@ -1,4 +1,4 @@
-"""Time and peak memory of `train` up to its first step, for manifests of growing size."""
+"""CPU time and peak memory of a one-step `train`, for manifests of growing size."""
 
 import argparse
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from random import Random
 
@@ -46,7 +45,7 @@ sys.exit(code)
 def write_manifest(folder, count):
     """Each row has its own path, 15 words and 300 units. The clips are 0.1 s, to spare the disk."""
     random = Random(0)
-    units = [[random.randrange(10_000) for _ in range(300)] for _ in range(100)]
+    units = [json.dumps(random.choices(range(10_000), k=300)) for _ in range(100)]
     with (folder / "train.jsonl").open("w") as manifest:
         for number in range(count):
             audio = folder / str(number // FILES_IN_FOLDER) / f"{number}.wav"
@@ -56,8 +55,9 @@ def write_manifest(folder, count):
             else:
                 audio.hardlink_to(first)
             text = " ".join(random.choices(WORDS, k=15))
-            target = {"lang": "spa", "text": text, "units": random.choice(units)}
+            target = {"lang": "spa", "text": text, "units": None}
             line = json.dumps({"source": {"audio_local_path": str(audio)}, "target": target})
+            line = line.replace("null", random.choice(units))
             print(line, file=manifest)
     (folder / "eval.jsonl").write_text(line)
 
@@ -66,7 +66,6 @@ def start(folder):
     flags = ["--model", "nano", "--train", "train.jsonl", "--eval", "eval.jsonl", "--out", "run"]
     flags += ["--overwrite", "--mode", "SPEECH_TO_SPEECH", "trainer.max_steps=1"]
     flags += ["trainer.accelerator=cpu", "data.batch_size=5"]
-    began = time.monotonic()
     with subprocess.Popen(
         [sys.executable, "-c", COUNTING_COMMAND, "train", *flags],
         cwd=folder,
@@ -78,7 +77,7 @@ def start(folder):
     if status:
         sys.exit("The run has failed.")
     return {
-        "seconds": round(time.monotonic() - began),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime),
         "peak_rss_mib": usage.ru_maxrss >> 10,
         "recordings_opened": int(printed.split()[-1]),
     }
