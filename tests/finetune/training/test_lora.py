@@ -105,8 +105,12 @@ def test_adapters_know_their_base(finished_run, tmp_path):
         train(out, LORA, resume=True)
 
     file = out / "adapter/config.json"
-    for other, complaint in (card("v1"), "no longer has the weights"), (file.parent, "be opened"):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model": str(other)}))
+    for change, complaint in (
+        ({"base_model": str(card("v1"))}, "no longer has the weights"),
+        ({"base_model": str(file.parent)}, "cannot be opened"),
+        ({"lora_scale": float("nan")}, "lora_scale is nan"),
+    ):
+        file.write_text(json.dumps(json.loads(file.read_text()) | change))
         with pytest.raises(FinetuneError, match=complaint):
             load(out / "adapter")
 

@@ -1,6 +1,7 @@
 """A folder of LoRA adapters, which names the model that they belong to. See docs/formats.md."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -85,6 +86,8 @@ def open_adapters(
         name, weights = str(config["base_model"]), config["base_weights"]
         overlay, scale = weights and Path(weights), float(config["lora_scale"])
         architecture, expected = Architecture(**config["architecture"]), config["base_fingerprint"]
+        if not 0 < scale < math.inf:
+            raise ValueError(f"lora_scale is {scale}")
     except (KeyError, TypeError, ValueError) as error:
         raise FinetuneError(
             f"{folder / CONFIG}: a field is missing or wrong ({error}). Restore the file."
