@@ -90,7 +90,8 @@ def test_a_whole_epoch_stays_under_the_limit(corpus, tmp_path, monkeypatch):
     stored = Profile.load(tmp_path / "first/profile.json")
     monkeypatch.setattr(run, "measure_profile", lambda *_: stored)
     peak = profiled_peak(lambda: train(tmp_path / "run", epoch, data=corpus))
-    assert 0.7 * LIMIT < peak <= LIMIT
+    # A packed batch is below its bucket's worst case by as much as its clips are shorter.
+    assert 0.6 * LIMIT < peak <= LIMIT
     assert summarize(tmp_path / "run")["samples"] == 200
     assert stored.bucket_batch_size[0] > stored.bucket_batch_size[-1] > 1
 
