@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-_SLACK_BYTES = 512 << 20
+_MOST_SLACK_BYTES = 512 << 20
 
 
 def trim() -> None:
@@ -40,4 +40,5 @@ class Trimming:
     def _check(self, gradient: Tensor | None = None) -> None:
         if _resident_bytes() > self._limit:
             trim()
-            self._limit = max(self._limit, _resident_bytes() + _SLACK_BYTES)
+            needed = _resident_bytes()
+            self._limit = max(self._limit, needed + min(needed // 5, _MOST_SLACK_BYTES))
