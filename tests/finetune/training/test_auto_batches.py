@@ -82,6 +82,7 @@ def corpus(tmp_path_factory):
 def test_a_whole_epoch_stays_under_the_limit(corpus, tmp_path, monkeypatch):
     # The probes need torch's profiler, so the run that is watched takes its profile ready-made.
     epoch = AUTO | {"trainer.max_steps": -1, "trainer.max_epochs": 1, "mode": "SPEECH_TO_SPEECH"}
+    epoch["data.memory_limit"] = limit = 24 * MIB  # So that memory sets the sizes, not the cap.
     train(
         tmp_path / "first",
         epoch | {"trainer.max_steps": 1, "trainer.limit_val_batches": 0},
@@ -90,8 +91,7 @@ def test_a_whole_epoch_stays_under_the_limit(corpus, tmp_path, monkeypatch):
     stored = Profile.load(tmp_path / "first/profile.json")
     monkeypatch.setattr(run, "measure_profile", lambda *_: stored)
     peak = profiled_peak(lambda: train(tmp_path / "run", epoch, data=corpus))
-    # A packed batch is below its bucket's worst case by as much as its clips are shorter.
-    assert 0.6 * LIMIT < peak <= LIMIT
+    assert 0.7 * limit < peak <= limit
     assert summarize(tmp_path / "run")["samples"] == 200
     assert stored.bucket_batch_size[0] > stored.bucket_batch_size[-1] > 1
 
