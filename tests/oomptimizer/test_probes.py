@@ -4,9 +4,11 @@ import copy
 import gc
 import random
 import signal
+import subprocess
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +22,6 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from speech_oomptimizer import DoesNotFitError, OomptimizerError
 from speech_oomptimizer.example import FramedAudioModel
-from speech_oomptimizer.meters import cpu
 from speech_oomptimizer.meters.meter import is_out_of_memory
 
 from probed import MIB, Small, example_peak, five_percent_more, profile
@@ -222,15 +223,11 @@ def test_a_real_failure_to_allocate_is_bisected():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
-def test_a_probe_beyond_the_machines_memory_fails_and_is_not_killed(monkeypatch):
-    def jump(model, audio):
-        torch.empty(600 * MIB * (len(audio) > 5), dtype=torch.uint8)
-
-    monkeypatch.setattr(cpu, "usable_host_bytes", lambda: 300 * MIB)
-    with pytest.raises(DoesNotFitError, match="needs more than that"):
-        profile(Small(lambda model, audio: jump(model, range(6))))
-    assert profile(Small(jump)).bucket_batch_size == [5]
-    assert torch.empty(600 * MIB, dtype=torch.uint8).numel()
+def test_a_probe_beyond_the_machines_memory_fails_and_is_not_killed():
+    # In a new process, since a used one may hold enough free heap to need no more from Linux.
+    script = Path(__file__).with_name("on_a_small_machine.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
