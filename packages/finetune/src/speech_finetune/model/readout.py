@@ -67,7 +67,7 @@ def _in_chunks(
     chunks = -(-len(states) // max(_FEWEST_ROWS_IN_CHUNK, room // classes))
     rows = -(-len(states) // chunks)
     of_states = torch.empty_like(states) if wanted[0] else None
-    of_weight = torch.empty_like(weight) if wanted[1] else None
+    of_weight: Tensor | None = None
     loss = states.new_zeros((), dtype=torch.float32)
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), rows):
@@ -80,9 +80,11 @@ def _in_chunks(
                 scores.scatter_add_(1, right, scores.new_full(right.shape, spread - 1))
                 scores = (scores if factor is None else scores.mul_(factor)).to(weight.dtype)
                 if of_states is not None:
-                    torch.mm(scores, weight, out=of_states[start : start + rows])
+                    of_states[start : start + rows] = scores @ weight
                 if of_weight is not None:
-                    of_weight.addmm_(scores.T, chunk, beta=1 if start else 0)
+                    of_weight.addmm_(scores.T, chunk)
+                elif wanted[1]:
+                    of_weight = scores.T @ chunk
             del scores  # Or two chunks would be held at once.
     return loss, of_states, of_weight
 
@@ -93,7 +95,7 @@ def _logits(states: Tensor, weight: Tensor) -> Tensor:
     logits = states.new_empty(len(states), len(weight))
     for start in range(0, len(weight), _CLASSES_IN_BLOCK):
         block = slice(start, start + _CLASSES_IN_BLOCK)
-        torch.mm(states, weight[block].T, out=logits[:, block])
+        logits[:, block] = states @ weight[block].T
     return logits
 
 

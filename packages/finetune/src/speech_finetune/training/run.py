@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from speech_finetune.training.loaders import Loaders
 from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.mup import starting_model
 from speech_finetune.training.plan import Plan, make_plan
+from speech_finetune.training.products import is_mkl_slow, products_by_onednn
 from speech_finetune.training.progress_bar import ProgressBar
 from speech_finetune.training.recorder import Recorder
 from speech_finetune.training.run_folder import RunFolder
@@ -78,7 +79,9 @@ def run(
         if folder.is_continued:
             _keep_size_of_updates(trainer, config, folder)
             folder.require_same_run(plan.fixed(trainer.world_size))
-        return _train(trainer, plan, folder, telemetry)
+        on_cpu = trainer.strategy.root_device.type == "cpu"
+        with products_by_onednn() if on_cpu and is_mkl_slow() else nullcontext():
+            return _train(trainer, plan, folder, telemetry)
 
 
 def _keep_size_of_updates(trainer: Trainer, config: RunConfig, folder: RunFolder) -> None:
