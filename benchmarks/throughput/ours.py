@@ -13,7 +13,7 @@ from speech_finetune.training.module import FinetuneModule
 
 
 def measure(workload, mode, folder):
-    """As in the baseline, the first step is not timed, and nothing is evaluated or saved."""
+    """As in the baseline, the first step is not timed, nor is any evaluation or saving."""
     recipe = workload["training"]
     settings = {
         "seed": workload["seed"],

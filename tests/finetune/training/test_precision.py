@@ -52,11 +52,12 @@ def test_each_mode_follows_float32(version, mode, precision, in_float32, tmp_pat
     for column in "train_loss", "eval_loss":
         ours, wanted = metric(tmp_path, column), metric(reference, column)
         assert ours != wanted
-        first, *_, last = wanted.values()
-        # Adam's first steps follow each gradient's sign, which rounding flips where it is small.
-        assert ours.pop(2) == pytest.approx(
-            wanted.pop(2), abs=max(0.005 * last, 0.05 * (first - last))
-        )
+        if version == "v2" and precision in ("bf16-true", "bf16-flash", "bf16 O2"):
+            # Adam's first steps follow each gradient's sign, which rounding flips where it is
+            # small. For this model in bfloat16, that moves the loss by 0.2% or so, up to 0.8%.
+            first, *_, last = wanted.values()
+            bound = max(0.005 * last, 0.05 * (first - last))
+            assert ours.pop(2) == pytest.approx(wanted.pop(2), abs=bound)
         assert ours == pytest.approx(wanted, rel=0.005)
     # Only the first gradient is taken at the same weights.
     first, wanted = (metric(out, "grad_norm")[1] for out in (tmp_path, reference))

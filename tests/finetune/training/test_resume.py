@@ -13,9 +13,11 @@ import torch
 
 from speech_finetune import FinetuneError
 from speech_finetune.training.module import FinetuneModule
+from speech_telemetry import summarize
 
 from support import (
     COMMAND,
+    MANIFEST,
     arguments,
     assert_same_run,
     metric,
@@ -160,3 +162,30 @@ def test_frozen_weights_come_from_the_starting_model_which_may_not_change(tmp_pa
     assert not any(name.endswith("proj.weight") and "t2u" not in name for name in saved)
     with pytest.raises(FinetuneError, match="other frozen weights"):
         train(out, {"trainer.max_steps": 3}, mode="TEXT_TO_SPEECH", model=other, resume=True)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("32-true", 1e-4), ("bf16-flash", 0.02)])
+def test_two_ranks_under_torchrun_equal_one_that_accumulates(precision, bound, tmp_path):
+    """With three clips, one rank runs out of batches; and only one clip has units."""
+    rows = reference_rows()[:3]
+    rows[1]["target"]["units"] = rows[2]["target"]["units"] = None
+    data = write_manifest(tmp_path / "m.jsonl", rows)
+    # A frozen encoder has no BatchNorm statistics that could differ between ranks.
+    settings = SETTINGS | {"trainer.max_steps": 4, "eval_steps": 2, "mode": "SPEECH_TO_SPEECH"}
+    settings |= {"model.freeze": "speech_encoder", "trainer.precision": precision}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    words = [data if word == MANIFEST else word for word in arguments(tmp_path / "two", settings)]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "--no-python", *COMMAND, *words],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Trained for 4 steps") == 1
+    train(tmp_path / "one", settings | {"trainer.accumulate_grad_batches": 2}, data=data)
+    for name in "train_loss", "grad_norm", "eval_loss":
+        one = metric(tmp_path / "one", name)
+        assert metric(tmp_path / "two", name) == pytest.approx(one, rel=bound)
+    counts = [summarize(tmp_path / run) for run in ("one", "two")]
+    assert [(one["steps"], one["samples"]) for one in counts] == [(4, 6), (4, 6)]

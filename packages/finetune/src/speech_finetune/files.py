@@ -83,6 +83,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return _require_mapping(path, content)
 
 
+def require_known_format(path: Path, content: dict[str, Any], version: int) -> None:
+    if content.get("format_version") != version:
+        raise FinetuneError(
+            f"{path}: format_version is {content.get('format_version')!r}, and this "
+            f"release reads {version}. Upgrade speech-finetune."
+        )
+
+
 class _YamlLoader(yaml.SafeLoader):
     """Refuses a repeated key, where PyYAML would silently keep only the last."""
 

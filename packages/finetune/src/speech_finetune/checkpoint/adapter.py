@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from speech_finetune.checkpoint import released
-from speech_finetune.checkpoint.folder import CONFIG, require_known_format
+from speech_finetune.checkpoint.folder import CONFIG
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
 from speech_finetune.errors import FinetuneError, first_line
-from speech_finetune.files import atomic_path, read_json, write_json
+from speech_finetune.files import atomic_path, read_json, require_known_format, write_json
 from speech_finetune.model import lora
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.unity import UnitY
@@ -80,7 +80,7 @@ def open_adapters(
 ) -> ModelSource:
     """The base model, with the adapters merged into its weights as they are read."""
     config = read_json(folder / CONFIG)
-    require_known_format(folder, config, FORMAT_VERSION)
+    require_known_format(folder / CONFIG, config, FORMAT_VERSION)
     remedy = "Restore that model, or correct base_model."
     try:
         name, weights = str(config["base_model"]), config["base_weights"]

@@ -11,7 +11,13 @@ from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import atomic_path, read_bytes, read_json, write_json
+from speech_finetune.files import (
+    atomic_path,
+    read_bytes,
+    read_json,
+    require_known_format,
+    write_json,
+)
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.unity import UnitY
 from speech_finetune.vocab.chars import CharTokenizer
@@ -68,17 +74,9 @@ def is_our_config(config: dict[str, Any]) -> bool:
     return "format_version" in config
 
 
-def require_known_format(folder: Path, config: dict[str, Any], version: int) -> None:
-    if config.get("format_version") != version:
-        raise FinetuneError(
-            f"{folder / CONFIG}: format_version is {config.get('format_version')!r}, and this "
-            f"release reads {version}. Upgrade speech-finetune."
-        )
-
-
 def open_folder(folder: Path) -> ModelSource:
     config = read_json(folder / CONFIG)
-    require_known_format(folder, config, FORMAT_VERSION)
+    require_known_format(folder / CONFIG, config, FORMAT_VERSION)
     try:
         architecture = Architecture(**config["architecture"])
         language_ids = dict(config["language_ids"])

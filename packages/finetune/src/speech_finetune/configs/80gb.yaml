@@ -1,3 +1,3 @@
-# All the weights learn, in float32 under autocast, and nothing is computed twice.
+# All the weights learn, in float32 under autocast, without activation checkpointing.
 data:
   batch_size: auto

@@ -23,7 +23,7 @@ from fairseq2.nn import (
     StandardLayerNorm,
     init_scaled_embedding,
 )
-from torch.nn import Module, SiLU
+from torch.nn import Module
 
 from speech_finetune.model.attention import PlainAttention
 from speech_finetune.model.embedding import Embedding
@@ -50,12 +50,14 @@ class Blocks:
     def norm(self) -> StandardLayerNorm:
         return StandardLayerNorm(self.width, bias=True)
 
-    def feed_forward(self, inner_dim: int, *, silu: bool = False) -> StandardFeedForwardNetwork:
+    def feed_forward(
+        self, inner_dim: int, activation: Module | None = None
+    ) -> StandardFeedForwardNetwork:
         return StandardFeedForwardNetwork(
             self.width,
             inner_dim,
             bias=True,
-            inner_activation=SiLU() if silu else None,
+            inner_activation=activation,
             gangs=self._gangs,
             device=self._device,
         )

@@ -66,7 +66,7 @@ class Convolution(nn.Module):
 
 
 class ConformerLayer(ConformerBlock):  # type: ignore[misc]
-    """fairseq2's, but it keeps a third less for the backward pass, by repeating cheap steps."""
+    """fairseq2's, but it keeps less for the backward pass, by repeating cheap steps."""
 
     def forward(self, seqs: Tensor, layout: BatchLayout, cache: AttentionBiasCache) -> Tensor:
         fed = _feed_forward(self.ffn1, self.ffn1_layer_norm, seqs)
@@ -124,13 +124,13 @@ def build_conformer(architecture: Architecture, blocks: Blocks) -> StandardTrans
         conv = Convolution(width, kernel_size, causal=positions is None)
         return ConformerLayer(
             ffn1_layer_norm=blocks.norm(),
-            ffn1=blocks.feed_forward(architecture.speech_ffn_dim, silu=True),
+            ffn1=blocks.feed_forward(architecture.speech_ffn_dim, nn.SiLU()),
             self_attn_layer_norm=blocks.norm(),
             self_attn=blocks.attention_with(heads, sdpa),
             conv_layer_norm=blocks.norm(),
             conv=cast(ConformerConvolution, conv),
             ffn2_layer_norm=blocks.norm(),
-            ffn2=blocks.feed_forward(architecture.speech_ffn_dim, silu=True),
+            ffn2=blocks.feed_forward(architecture.speech_ffn_dim, nn.SiLU()),
             layer_norm=blocks.norm(),
             dropout_p=architecture.speech_dropout,
         )

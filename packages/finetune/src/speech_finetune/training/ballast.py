@@ -1,4 +1,4 @@
-"""A dry run follows every operator. It is ten times faster if most layers are only their bytes."""
+"""A dry run follows every operator. It is far quicker if most layers are only their bytes."""
 
 import weakref
 from typing import Any

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from speech_finetune.checkpoint.adapter import fingerprint
 from speech_finetune.checkpoint.tensors import read_weight_file
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import atomic_path
+from speech_finetune.files import atomic_path, require_known_format
 from speech_finetune.training import position
 from speech_finetune.training.config import is_on
 from speech_finetune.training.history import History
@@ -58,11 +58,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         checkpoint = read_weight_file(Path(path))
         if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(_KEY), dict):
             raise FinetuneError(f"{path} is not a run's checkpoint. Restore or delete it.")
-        if (version := checkpoint[_KEY].get("format_version")) != FORMAT_VERSION:
-            raise FinetuneError(
-                f"{path}: format_version is {version!r}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade speech-finetune."
-            )
+        require_known_format(Path(path), checkpoint[_KEY], FORMAT_VERSION)
         return checkpoint
 
 
@@ -141,7 +137,7 @@ class Checkpoints(Callback):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._is_between_updates:
             self._save(trainer)
-        self._is_between_updates, self._saved_step = True, trainer.global_step
+        self._is_between_updates = True  # So that a signal can stop the last evaluation.
 
     def _save_or_stop(self, trainer: Trainer) -> None:
         if not self._is_between_updates:

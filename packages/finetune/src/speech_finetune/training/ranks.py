@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
@@ -26,15 +26,16 @@ def gather(trainer: Trainer, value: Value) -> list[Value]:
     return values
 
 
-def on_first_rank(trainer: Trainer, work: Callable[[], Value]) -> Value:
-    """All ranks get its result or its error, so that none is left waiting."""
+def on_first_rank(trainer: Trainer, work: Callable[[], None]) -> None:
+    """All ranks get its error, so that none is left waiting."""
     if trainer.world_size == 1:
-        return work()
+        work()
+        return
+    failure = None
     try:
-        outcome = work() if trainer.is_global_zero else None, None
+        if trainer.is_global_zero:
+            work()
     except (FinetuneError, OSError) as error:
-        outcome = None, str(error)  # type: ignore[assignment]
-    result, failure = gather(trainer, outcome)[0]
-    if failure is not None:
+        failure = str(error)
+    if (failure := gather(trainer, failure)[0]) is not None:
         raise FinetuneError(failure)
-    return cast(Value, result)

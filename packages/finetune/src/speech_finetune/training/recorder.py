@@ -68,9 +68,7 @@ class Recorder(Callback):
         if trainer.state.fn == "fit":
             self._log_training(trainer)
         totals = self._module.evaluation
-        totals.sums = torch.tensor(gather(trainer, totals.sums.tolist()), dtype=torch.float64).sum(
-            0
-        )
+        totals.sums = torch.stack(gather(trainer, totals.sums.cpu())).sum(0)
         text, units = totals.means()
         parts = {"eval_text_loss": text if self._module.config.mode.trains_text else None}
         figures = {k: v for k, v in (parts | {"eval_unit_loss": units}).items() if v is not None}

@@ -6,7 +6,13 @@ from typing import Any
 
 from speech_finetune.checkpoint import adapter, folder
 from speech_finetune.errors import FinetuneError, abridged
-from speech_finetune.files import read_json, remove, require_writable, write_json
+from speech_finetune.files import (
+    read_json,
+    remove,
+    require_known_format,
+    require_writable,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 BATCHES_IN_UPDATE = "trainer.accumulate_grad_batches times the processes"
@@ -77,11 +83,7 @@ class RunFolder:
     def require_same_run(self, fixed: dict[str, Any]) -> None:
         """`fixed` is whatever must not change while a run goes on."""
         record = read_json(self._record)
-        if record.get("format_version") != FORMAT_VERSION:
-            raise FinetuneError(
-                f"{self._record}: format_version is {record.get('format_version')!r}, and this "
-                f"release reads {FORMAT_VERSION}. Upgrade speech-finetune."
-            )
+        require_known_format(self._record, record, FORMAT_VERSION)
         # Only the stored keys count, so that a later release can add settings.
         changes = [
             f"{key} was {stored}, and is now {fixed.get(key)}"
