@@ -55,7 +55,7 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(left, right, out=left.new_empty(0))
     # oneDNN copies a transposed left side, so the sides swap if that copies less.
     if left.T.is_contiguous() and left.numel() > right.numel() + len(left) * right.size(1):
-        return _product(right.T, left, None).T.contiguous()
+        return _product(right.T, left.T, None).T.contiguous()
     return _product(left, right, None)
 
 
