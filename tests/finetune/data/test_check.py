@@ -2,7 +2,7 @@ import pytest
 
 from speech_finetune import FinetuneError
 from speech_finetune.checkpoint.store import open_model
-from speech_finetune.data.check import check_rows
+from speech_finetune.data.check import check_rows, require_units
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.modes import Mode
 
@@ -16,7 +16,9 @@ def check(tmp_path):
     def check(rows, mode=Mode.SPEECH_TO_TEXT):
         manifest = write_manifest(tmp_path / "m.jsonl", rows)
         rows = read_manifest(manifest, with_units=mode.trains_units)
-        return check_rows(rows, source.architecture, source.vocabulary, mode, max_seconds=20)
+        corpus = check_rows(rows, source.architecture, source.vocabulary, mode, max_seconds=20)
+        require_units([corpus], mode)
+        return corpus
 
     return check
 
@@ -67,7 +69,7 @@ def test_rows_without_usable_units_still_teach_text(check):
     [
         ([row(units=[1]), row(units=[3, 40])], "line 2: target.units has 40.* 0 to 39"),
         ([row(units=[-1])], "line 1: target.units has -1"),
-        ([row(units=[1]), row(lang="fr")], "line 2: .*no language 'fr'. Did you mean 'fra'"),
+        ([row(units=[1]), row(lang="fraa")], "line 2: .*no language 'fraa'. Did you mean 'fra'"),
         ([row()], "needs units, and no row has any"),
         ([row(text="")], "no row can be used"),
     ],

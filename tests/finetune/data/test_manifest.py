@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import unicodedata
 
@@ -83,10 +84,11 @@ def test_every_bad_line_is_reported_with_its_remedy(tmp_path):
     path.write_text("\n".join(line for line, _ in lines))
     with pytest.raises(FinetuneError) as raised:
         read(path)
-    reported = str(raised.value).splitlines()[1:]
-    for number, (message, (_, remedy)) in enumerate(zip(reported, lines[1:], strict=True), 2):
-        assert f"{path}, line {number}: " in message
-        assert remedy in message
+    reported = re.findall(rf"{re.escape(str(path))}, line ([\d, ]+): (.*)", str(raised.value))
+    messages = {int(n): message for numbers, message in reported for n in numbers.split(",")}
+    assert sorted(messages) == list(range(2, len(lines) + 1))
+    for number, (_, remedy) in enumerate(lines[1:], 2):
+        assert remedy in messages[number]
 
 
 @pytest.mark.parametrize(
@@ -94,9 +96,9 @@ def test_every_bad_line_is_reported_with_its_remedy(tmp_path):
     [
         (b"", "has no rows"),
         (b"\n" + CLEAN.replace("\u2028", "").encode("cp1252"), "line 2: this is not UTF-8"),
-        (b"audio\ttext\na.wav\thello\n", "line 1: not a JSON object"),
+        (b"Dear all,\nhere are the files.\n", "line 1: none of .* is a usual name"),
     ],
-    ids=["empty", "cp1252", "tsv"],
+    ids=["empty", "cp1252", "prose"],
 )
 def test_a_file_that_is_no_manifest(content, message, tmp_path):
     (tmp_path / "m.jsonl").write_bytes(content)

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from speech_finetune import FinetuneError, files
 from speech_finetune.checkpoint.store import open_model
-from speech_finetune.data import measuring, records, spool
+from speech_finetune.data import measuring, spool
+from speech_finetune.data.audio import WHOLE
 from speech_finetune.data.check import check_rows
+from speech_finetune.data.formats import records
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.data.sampler import BatchLimits, TrainingSampler
 from speech_finetune.modes import Mode
@@ -64,7 +66,7 @@ def test_where_the_file_is_cut_into_pieces_makes_no_difference(
         patch.setattr(records, "LONGEST_ROW", 210)
         assert list(records.read_records(path, problems)) == wanted
     assert len(problems) == len(texts) - len(wanted)
-    assert all(f"line {broken + 1}: " in problem for problem in problems)
+    assert all(problem.line == broken + 1 for problem in problems)
 
 
 @pytest.mark.parametrize("field", ["x" * 1_100_000, "x" * 5_000_000, [0] * 2_000_000], ids=len)
@@ -81,12 +83,14 @@ def measure(tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "_SETTLED_NANOSECONDS", 0)
     opened, load_audio = [], measuring.load_audio
     monkeypatch.setattr(
-        measuring, "load_audio", lambda path, s: opened.append(path.stem) or load_audio(path, s)
+        measuring,
+        "load_audio",
+        lambda path, *rest: opened.append(path.stem) or load_audio(path, *rest),
     )
 
     def measure(paths, max_seconds=30):
         opened.clear()
-        found = measuring.measure_clips(paths, len(paths), max_seconds)
+        found = measuring.measure_clips([(path, WHOLE) for path in paths], len(paths), max_seconds)
         return [one if isinstance(one, int) else one[0] for one in found], sorted(opened)
 
     return measure

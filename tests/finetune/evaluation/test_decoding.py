@@ -26,7 +26,7 @@ def test_a_wide_cached_beam_finds_what_an_exhaustive_uncached_search_finds(versi
     model = load(card(version))
     features, frames, [prompt] = inputs(version, [index])
     words = [i for i in range(121) if i not in (0, 3)]  # Neither pad nor eos.
-    encoded, _ = model.encode_speech(features, frames)
+    encoded, _ = model.encode_padded(features, frames)
     scores = {}
     for endings in [[word] for word in words], [[a, b] for a in words for b in words]:
         ids = torch.tensor([[*prompt, *ending, 3] for ending in endings])

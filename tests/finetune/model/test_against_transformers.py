@@ -55,7 +55,7 @@ def test_logits_and_greedy_output_from_speech(version):
     for index, clip in enumerate(expected(version)["clips"]):
         features = expected_tensors(version)[f"clip{index}.fbank"]
         ids = torch.tensor([clip["text_ids"][:-1]])
-        encoded = ours.encode_speech(*pad_features([features]))
+        encoded = ours.encode_padded(*pad_features([features]))
         logits = ours.final_proj(ours.decode_text(ids, BatchLayout.of(ids), *encoded))
         assert_close(logits, theirs(stacked(features), decoder_input_ids=ids).logits)
 

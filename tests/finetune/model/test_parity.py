@@ -72,7 +72,7 @@ def test_activations_and_logits(model, group):
         for seq, length, index in zip(seqs, layout.seq_lens, group, strict=True):
             assert_close(seq[:length], expected_tensors(version)[f"clip{index}.{name}"])
 
-    encoded, encoded_layout = model.encode_speech(*features_of(version, group))
+    encoded, encoded_layout = model.encode_padded(*features_of(version, group))
     check("encoder_output", encoded, encoded_layout)
     ids, layout = padded([clip["text_ids"][:-1] for clip in clips])
     states = model.decode_text(ids, layout, encoded, encoded_layout)

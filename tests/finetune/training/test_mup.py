@@ -51,7 +51,7 @@ def checked(architecture, base_width):
     def build(width):
         scaled = replace(architecture.at_width(width), mup_base_dim=base_width, **SMALL)
         model = with_shapes(UnitY(scaled), is_new=True)
-        return model.speech_path(with_t2u=architecture.has_unit_loss)
+        return model.path(with_t2u=architecture.has_unit_loss)
 
     return coordinate_check(build, random_loss, [64, 128, 256, 512])
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from speech_finetune._startup import quick_imports
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
-from speech_finetune.results import Scores, TrainResult
+from speech_finetune.modes import mode_named
+from speech_finetune.reading import MAX_SECONDS, Reading
+from speech_finetune.results import DataReport, Scores, TrainResult
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -18,11 +20,12 @@ PathLike = str | os.PathLike[str]
 
 BATCH_SIZE = 8
 BEAM_SIZE = 5
+EXPORT_FORMATS = ("transformers", "meta")
 
 
 def train(
     model: PathLike,
-    train: PathLike,
+    train: PathLike | Sequence[PathLike],
     eval: PathLike,
     out: PathLike,
     *,
@@ -32,24 +35,29 @@ def train(
     overrides: Mapping[str, Any] | Sequence[str] = (),
     resume: bool = False,
     overwrite: bool = False,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    audio_root: PathLike | None = None,
 ) -> TrainResult:
-    """Train `model` on the manifest `train`, and keep in `out` what does best on `eval`.
+    """Train `model` on the data in `train`, and keep in `out` what does best on `eval`.
 
     `overrides`, as `{"optim.lr": 1e-4}` or `["optim.lr=1e-4"]`, win over the YAML file `config`.
     """
+    reading = Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root))
+    if not (files := _paths(train)):
+        raise FinetuneError("There is no training file. Give at least one.")
     with quick_imports():
+        from speech_finetune.training.plan import Inputs
         from speech_finetune.training.run import run
         from speech_finetune.training.run_folder import RunFolder
 
     remedy = "Set data.batch_size=auto, lower it or data.max_batch_frames, or freeze parts."
     with _explain_out_of_memory(remedy):
         return run(
-            _model_name(model),
-            user_path(train),
-            user_path(eval),
+            Inputs(_model_name(model), _optional_path(weights), files, user_path(eval), reading),
             RunFolder(user_path(out), resume=resume, overwrite=overwrite),
             mode=mode,
-            weights=_optional_path(weights),
             config_file=_optional_path(config),
             overrides=overrides,
         )
@@ -65,6 +73,12 @@ def evaluate(
     loss_only: bool = False,
     hypotheses: PathLike | None = None,
     device: str = "auto",
+    mode: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    audio_root: PathLike | None = None,
+    split: str | None = None,
 ) -> Scores:
     """Score `model` on the manifest `data`, and write its translations to `hypotheses` if given."""
     _require_positive(batch_size=batch_size, beam_size=beam_size)
@@ -83,37 +97,87 @@ def evaluate(
             loss_only=loss_only,
             device=device,
             hypotheses_file=_optional_path(hypotheses),
+            mode=mode_named(mode) if mode else None,
+            reading=Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split),
         )
 
 
 def translate(
     model: PathLike,
-    audio: PathLike | Sequence[PathLike],
+    audio: PathLike | Sequence[PathLike] | None = None,
     *,
     tgt_lang: str,
+    text: str | Sequence[str] | None = None,
+    src_lang: str | None = None,
+    max_seconds: float = MAX_SECONDS,
     weights: PathLike | None = None,
     batch_size: int = BATCH_SIZE,
     beam_size: int = BEAM_SIZE,
     device: str = "auto",
 ) -> list[str]:
-    """Return one line of text in `tgt_lang` for each recording, in their order."""
+    """Return one line in `tgt_lang` for each recording, or for each text, in their order."""
     _require_positive(batch_size=batch_size, beam_size=beam_size)
+    if (audio is None) == (text is None):
+        raise FinetuneError("Give either recordings or texts to translate.")
+    if text is not None and not src_lang:
+        raise FinetuneError("A text's language must be named. Add --src-lang, such as eng.")
     with quick_imports():
         from speech_finetune.checkpoint.store import open_model
-        from speech_finetune.evaluation.translation import translate_files
+        from speech_finetune.evaluation.translation import Translator
 
+    source = open_model(_model_name(model), _optional_path(weights))
+    translator = Translator(source, tgt_lang, batch_size, beam_size, device)
     with _explain_out_of_memory("Lower --batch-size, or use --device cpu."):
-        return translate_files(
-            open_model(_model_name(model), _optional_path(weights)),
-            [
-                user_path(file)
-                for file in ([audio] if isinstance(audio, str | os.PathLike) else audio)
-            ],
-            tgt_lang,
-            batch_size=batch_size,
-            beam_size=beam_size,
-            device=device,
-        )
+        if text is not None and src_lang:
+            return translator.texts([text] if isinstance(text, str) else text, src_lang)
+        return translator.recordings(_paths(audio or []), max_seconds)
+
+
+def check(
+    data: PathLike,
+    against: PathLike | None = None,
+    *,
+    model: PathLike | None = None,
+    mode: str | None = None,
+    max_seconds: float = MAX_SECONDS,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    audio_root: PathLike | None = None,
+    split: str | None = None,
+) -> DataReport:
+    """Find every problem in `data`, and what it shares with `against`. No weights are loaded."""
+    if not max_seconds > 0:
+        raise FinetuneError(f"--max-seconds is {max_seconds:g}. Make it above 0.")
+    with quick_imports():
+        from speech_finetune.evaluation.checking import check_file
+
+    return check_file(
+        user_path(data),
+        _optional_path(against),
+        None if model is None else _model_name(model),
+        mode_named(mode) if mode else None,
+        Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split),
+        max_seconds,
+    )
+
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    format: str,
+    weights: PathLike | None = None,
+    vocoder: PathLike | None = None,
+) -> Path:
+    """Write `model` to the new folder `out`, for "transformers" or for "meta", and return that."""
+    if format not in EXPORT_FORMATS:
+        raise FinetuneError(f"format is {format!r}. Use {' or '.join(EXPORT_FORMATS)}.")
+    with quick_imports():
+        from speech_finetune.exporting.folder import export_folder
+
+    donor = None if vocoder is None else _model_name(vocoder)
+    return export_folder(_model_name(model), _optional_path(weights), user_path(out), format, donor)
 
 
 def profiling_module(
@@ -126,12 +190,16 @@ def profiling_module(
     with quick_imports():
         from speech_finetune.training.worst_case import untrained_module
 
-    return untrained_module(_model_name(model), mode, freeze)
+    return untrained_module(_model_name(model), mode_named(mode), freeze)
 
 
 def _model_name(model: PathLike) -> str:
     """A path object is never a built-in name or a hub id."""
     return model if isinstance(model, str) else str(user_path(model).absolute())
+
+
+def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+    return list(map(user_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
 def _optional_path(path: PathLike | None) -> Path | None:

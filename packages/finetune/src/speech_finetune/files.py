@@ -1,11 +1,13 @@
 """Reading text as people save it, and writing so that a crash leaves no half file."""
 
 import codecs
+import gzip
 import io
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -40,10 +42,16 @@ def read_bytes(path: Path) -> bytes:
 
 
 def stream_text(path: Path) -> Iterator[str]:
-    """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ends in "\\n"."""
+    """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark, gzipped or not.
+
+    Every line ends in "\\n".
+    """
     try:
         with path.open("rb") as file:
-            yield from _decoded(path, iter(partial(file.read, _PIECE_BYTES), b""))
+            content = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            yield from _decoded(path, iter(partial(content.read, _PIECE_BYTES), b""))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise FinetuneError(f"{path}: cannot be unpacked ({error}). Copy it again.") from error
     except OSError as error:
         raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
 

@@ -31,3 +31,28 @@ class TrainResult:
     stopped_early: bool
     telemetry: Path | None
     """The folder for `speech_telemetry.summarize`, or None if telemetry was turned off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    file: str
+    line: int
+    kind: str
+    message: str
+    is_usable: bool
+    """Whether the row counts among the examples all the same."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataReport:
+    """All but the problems are of the usable rows."""
+
+    examples: int
+    seconds: float
+    hours_by_language: dict[str, float]
+    """By the target's language."""
+    lengths: dict[int, int]
+    """How many clips have up to so many seconds, and more than the entry before."""
+    unknown_characters: dict[str, int]
+    """How often each character occurs that the tokenizer lacks."""
+    problems: list[Problem]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from speech_finetune.checkpoint import released
 from speech_finetune.checkpoint.folder import CONFIG
+from speech_finetune.checkpoint.growing import with_additions
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
 from speech_finetune.errors import FinetuneError, first_line
@@ -18,6 +19,7 @@ from speech_finetune.files import atomic_path, read_json, require_known_format, 
 from speech_finetune.model import lora
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.unity import UnitY
+from speech_finetune.vocab.additions import Additions
 
 FORMAT_VERSION = 1
 FOLDER_IN_RUN = "adapter"
@@ -44,6 +46,7 @@ def describe(source: ModelSource, model: UnitY, scale: float) -> dict[str, Any]:
         "base_weights": source.overlay and str(source.overlay.absolute()),
         "base_fingerprint": fingerprint(state),
         "architecture": asdict(source.architecture),
+        "additions": asdict(source.additions),
     }
 
 
@@ -86,6 +89,7 @@ def open_adapters(
         name, weights = str(config["base_model"]), config["base_weights"]
         overlay, scale = weights and Path(weights), float(config["lora_scale"])
         architecture, expected = Architecture(**config["architecture"]), config["base_fingerprint"]
+        additions = Additions(**config.get("additions", {}))
         if not 0 < scale < math.inf:
             raise ValueError(f"lora_scale is {scale}")
     except (KeyError, TypeError, ValueError) as error:
@@ -93,7 +97,9 @@ def open_adapters(
             f"{folder / CONFIG}: a field is missing or wrong ({error}). Restore the file."
         ) from error
     try:
-        base = replace(open_base(name, overlay), architecture=architecture)
+        base = replace(
+            with_additions(open_base(name, overlay), additions), architecture=architecture
+        )
     except (FinetuneError, RecursionError) as error:
         reason = first_line(error).rpartition(f"{CONFIG}: ")[2].partition(". ")[0]
         raise FinetuneError(
@@ -115,4 +121,6 @@ def open_adapters(
             ) from error
         return Weights(folder / WEIGHTS, state)
 
-    return ModelSource(str(folder), architecture, base.vocabulary, read_weights)
+    return replace(
+        base, name=str(folder), read_weights=read_weights, overlay=None, additions=Additions()
+    )

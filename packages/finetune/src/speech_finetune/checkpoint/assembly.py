@@ -16,6 +16,7 @@ SOURCE_TEXT_TABLE = "text_encoder_frontend.embed.weight"
 TEXT_PROJECTION = "final_proj.weight"
 UNIT_TABLE = "t2u_model.decoder_frontend.embed.weight"
 UNIT_PROJECTION = "t2u_model.final_proj.weight"
+TEXT_TABLES = (TEXT_TABLE, SOURCE_TEXT_TABLE, TEXT_PROJECTION)
 
 TIES = {
     "tie_text_encoder": (SOURCE_TEXT_TABLE, TEXT_TABLE),

@@ -1,6 +1,8 @@
 """Asset cards in Meta's layout, the three released models among them."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +13,7 @@ from speech_finetune.checkpoint.released import CARDS
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError, suggestion
-from speech_finetune.files import read_yaml
+from speech_finetune.files import read_yaml, user_path
 from speech_finetune.model.architecture import LARGE, MEDIUM, V2_LARGE, Architecture
 from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import TextTokenizer
@@ -20,12 +22,13 @@ from speech_finetune.vocab.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
-_ARCHITECTURES = {"medium": MEDIUM, "base": LARGE, "base_v2": V2_LARGE}
+CARD_IN_FOLDER = "card.yaml"
+ARCHITECTURES = {"medium": MEDIUM, "base": LARGE, "base_v2": V2_LARGE}
 
 _DURATION = "t2u_config.nar_decoder_frontend_config.duration_predictor_config"
 _NAR = "t2u_config.nar_decoder_config"
 # Each key of `model_config`, with the fields of `Architecture` that it sets.
-_OVERRIDES = {
+OVERRIDES = {
     "model_dim": "model_dim",
     "use_text_encoder": "has_text_encoder",
     "num_adaptor_layers": "adaptor_layers",
@@ -99,6 +102,20 @@ def card_architecture(name: str) -> Architecture:
     return _Card(name).architecture()
 
 
+def registered_card(name: str) -> str | None:
+    """The file of a card that the user has put where fairseq2 0.2 looks for them."""
+    config = user_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    folders = (
+        os.environ.get("FAIRSEQ2_USER_ASSET_DIR") or config / "fairseq2/assets",
+        os.environ.get("FAIRSEQ2_ASSET_DIR") or "/etc/fairseq2/assets",
+    )
+    for path in (path for folder in folders for path in sorted(Path(folder).rglob("*.y*ml"))):
+        with suppress(FinetuneError):  # Not every file there need be a card that we can read.
+            if name not in CARDS and read_yaml(path).get("name") == name:
+                return str(path)
+    return None
+
+
 class _Card:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -125,10 +142,10 @@ class _Card:
 
     def architecture(self) -> Architecture:
         base = self.get("model_arch", str)
-        if base not in _ARCHITECTURES:
+        if base not in ARCHITECTURES:
             raise FinetuneError(
                 f"{self.name}: model_arch '{base}' is not a SeamlessM4T architecture. "
-                f"Use one of: {', '.join(_ARCHITECTURES)}."
+                f"Use one of: {', '.join(ARCHITECTURES)}."
             )
         changes: dict[str, Any] = {}
         overrides = self.get("model_config", dict) if self.fields.get("model_config") else {}
@@ -136,19 +153,19 @@ class _Card:
             if key == "t2u_config" and value is None:
                 changes["has_t2u"] = False
                 continue
-            if key not in _OVERRIDES:
+            if key not in OVERRIDES:
                 raise FinetuneError(
                     f"{self.name}: model_config has '{key}', which cannot be changed here. "
-                    f"Remove it.{suggestion(key, _OVERRIDES)}"
+                    f"Remove it.{suggestion(key, OVERRIDES)}"
                 )
-            for field in _OVERRIDES[key].split():
+            for field in OVERRIDES[key].split():
                 if changes.setdefault(field, value) != value:
                     raise FinetuneError(
                         f"{self.name}: '{key}' is {value}, but another part has "
                         f"{changes[field]}. Give every part the same {field}."
                     )
         try:
-            architecture = replace(_ARCHITECTURES[base], **changes)
+            architecture = replace(ARCHITECTURES[base], **changes)
         except ValueError as error:
             raise FinetuneError(f"{self.name}: {error}. Correct model_config.") from error
         return replace(architecture, adaptor_projection_dim=4 * architecture.model_dim)

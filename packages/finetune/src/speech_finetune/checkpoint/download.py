@@ -18,6 +18,10 @@ from speech_finetune.progress import progress_bar
 _HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+
+
 def locate(address: str, folder: Path) -> Path:
     """Return a local file for a URL, or for a path that is relative to `folder`."""
     if hub := _HUB_URL.match(address):

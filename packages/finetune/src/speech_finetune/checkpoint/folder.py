@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from speech_finetune.checkpoint import assembly
-from speech_finetune.checkpoint.source import ModelSource, Weights
+from speech_finetune.checkpoint.source import ModelSource, Vocoder, Weights
 from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError
@@ -32,6 +32,7 @@ WEIGHTS = "model.safetensors"
 _TOKENIZER = "tokenizer.model"
 _CHAR_IDS = "char_tokenizer.json"
 _CHAR_MODEL = "char_tokenizer.model"
+_VOCODER_CONFIG, _VOCODER_WEIGHTS = "vocoder.json", "vocoder.safetensors"
 
 
 def save_folder(
@@ -58,6 +59,10 @@ def save_folder(
             write_json(scratch / _CHAR_IDS, {"unknown_id": chars.unknown_id, "ids": chars.ids})
             if chars.model is not None:
                 (scratch / _CHAR_MODEL).write_bytes(chars.model)
+        if vocoder := source.read_vocoder():
+            described = {"config": vocoder.config, "language_ids": vocoder.language_ids}
+            write_json(scratch / _VOCODER_CONFIG, described)
+            write_tensors(scratch / _VOCODER_WEIGHTS, vocoder.tensors, {})
         save_weights(scratch, model.architecture, state or model.state_dict(), notes)
 
 
@@ -97,4 +102,18 @@ def open_folder(folder: Path) -> ModelSource:
         assembly.restore_ties(tensors, architecture)
         return Weights(folder / WEIGHTS, tensors)
 
-    return ModelSource(str(folder), architecture, Vocabulary(text, units, chars), read_weights)
+    def read_vocoder() -> Vocoder | None:
+        if not (folder / _VOCODER_CONFIG).exists():
+            return None
+        described = read_json(folder / _VOCODER_CONFIG)
+        parts = described.get("config"), described.get("language_ids")
+        if not isinstance(parts[0], dict) or not isinstance(parts[1], dict):
+            raise FinetuneError(
+                f"{folder / _VOCODER_CONFIG}: a field is missing. Restore the file."
+            )
+        return Vocoder(parts[0], parts[1], read_tensors(folder / _VOCODER_WEIGHTS))
+
+    vocabulary = Vocabulary(text, units, chars)
+    return ModelSource(
+        str(folder), architecture, vocabulary, read_weights, read_vocoder=read_vocoder
+    )

@@ -1,7 +1,7 @@
 """Models in the transformers layout, in a folder or on the hub."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from speech_finetune.checkpoint import assembly
 from speech_finetune.checkpoint.renaming import KeyTable, rename
-from speech_finetune.checkpoint.source import ModelSource, Weights
+from speech_finetune.checkpoint.source import ModelSource, Vocoder, Weights
 from speech_finetune.checkpoint.tensors import read_tensors
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import read_json
-from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.architecture import FIRST_POSITIONS, Architecture
 from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import UNK_ID, TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer
@@ -57,9 +57,9 @@ TRANSFORMERS_KEYS: KeyTable = (
     (r"final_proj", "lm_head"),
 )
 
-_VERSIONS = {"seamless_m4t": "v1", "seamless_m4t_v2": "v2"}
+VERSIONS = {"seamless_m4t": "v1", "seamless_m4t_v2": "v2"}
 # Each field of `Architecture`, with its name in config.json.
-_FIELDS = {
+FIELDS = {
     "model_dim": "hidden_size",
     "speech_layers": "speech_encoder_layers",
     "speech_heads": "speech_encoder_attention_heads",
@@ -90,7 +90,7 @@ _FIELDS = {
     "t2u_decoder_ffn_dim": "t2u_decoder_ffn_dim",
     "t2u_dropout": "dropout",
 }
-_VERSION_FIELDS = {
+VERSION_FIELDS = {
     "v1": {"speech_max_seq_len": "max_source_positions"},
     "v2": {
         "shaw_max_left": "left_max_position_embeddings",
@@ -115,53 +115,76 @@ _FIXED = {
     "t2u_pad_token_id": (1,),
     "t2u_eos_token_id": (2,),
 }
-_SHARED_TABLE = "shared.weight"
+SHARED_TABLE = "shared.weight"
+TOKENIZER = "sentencepiece.bpe.model"
+_VOCODER_KEYS = re.compile(
+    r"upsample_|resblock_|vocoder_|(unit|lang|spkr)_embed_dim|sampling_rate|leaky_relu_slope"
+    r"|variance_predictor_kernel_size|var_pred_dropout"
+)
+
+
+def file_in(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
 
 
 def open_transformers(name: str, config: dict[str, Any], find: FindFile) -> ModelSource:
-    architecture = _architecture(name, config)
+    architecture = read_architecture(name, config)
 
     def read_weights() -> Weights:
-        origin, tensors = _read_shards(name, find)
+        origin, tensors = read_shards(name, find)
         tensors = {key: t for key, t in tensors.items() if not key.startswith("vocoder.")}
-        shared = tensors.pop(_SHARED_TABLE, None)
+        shared = tensors.pop(SHARED_TABLE, None)
         weights = rename(origin, tensors, architecture, TRANSFORMERS_KEYS)
         if shared is not None:
             weights.tensors.setdefault(assembly.TEXT_TABLE, shared)
         assembly.restore_ties(weights.tensors, architecture)
         return weights
 
-    return ModelSource(
-        name, architecture, _vocabulary(name, config, architecture, find), read_weights
-    )
+    def read_vocoder() -> Vocoder | None:
+        tensors = {k: t for k, t in read_shards(name, find)[1].items() if k.startswith("vocoder.")}
+        settings = {key: value for key, value in config.items() if _VOCODER_KEYS.match(key)}
+        languages = _optional_json(find, "generation_config.json").get("vocoder_lang_code_to_id")
+        return Vocoder(settings, languages or {}, tensors) if tensors else None
+
+    vocabulary = _vocabulary(name, config, architecture, find)
+    return ModelSource(name, architecture, vocabulary, read_weights, read_vocoder=read_vocoder)
 
 
-def _architecture(name: str, config: dict[str, Any]) -> Architecture:
-    version = _VERSIONS.get(str(config.get("model_type")))
-    if version is None:
-        raise FinetuneError(
-            f"{name}: config.json has model_type {config.get('model_type')!r}, so this is not "
-            f"a SeamlessM4T model. Use one whose type is {' or '.join(_VERSIONS)}."
-        )
-    positions = "relative" if version == "v1" else "relative_key"
-    for key, supported in (_FIXED | {"position_embeddings_type": (positions,)}).items():
+def require_values(name: str, config: dict[str, Any], fixed: Mapping[str, tuple[Any, ...]]) -> None:
+    for key, supported in fixed.items():
         if config.get(key, supported[0]) not in supported:
             raise FinetuneError(
                 f"{name}: config.json has {key} = {config[key]!r}. "
                 f"Use a model with {supported[0]!r}, as the released ones have."
             )
+
+
+def _optional_json(find: FindFile, file: str) -> dict[str, Any]:
+    path = find(file)
+    return read_json(path) if path else {}
+
+
+def read_architecture(name: str, config: dict[str, Any]) -> Architecture:
+    version = VERSIONS.get(str(config.get("model_type")))
+    if version is None:
+        raise FinetuneError(
+            f"{name}: config.json has model_type {config.get('model_type')!r}, so this is not "
+            f"a SeamlessM4T model. Use one whose type is {' or '.join(VERSIONS)}."
+        )
+    positions = "relative" if version == "v1" else "relative_key"
+    require_values(name, config, _FIXED | {"position_embeddings_type": (positions,)})
     # A class for one task, such as SeamlessM4TForSpeechToText, saves only the parts it uses.
     task = str(config.get("architectures")).partition("For")[2]
     tied = bool(config.get("tie_word_embeddings", True))
     fields: dict[str, Any] = {
         "version": version,
-        "text_first_position": 1,
+        "text_first_position": FIRST_POSITIONS["transformers"],
         "has_text_encoder": not task.startswith("SpeechTo"),
         "has_t2u": "ToText" not in task,
         "tie_text_projection": tied,
         "tie_unit_projection": tied,
     }
-    for field, key in (_FIELDS | _VERSION_FIELDS[version]).items():
+    for field, key in (FIELDS | VERSION_FIELDS[version]).items():
         if key not in config:
             raise FinetuneError(f"{name}: config.json lacks '{key}'. Save the model again.")
         fields[field] = config[key]
@@ -177,10 +200,6 @@ def _architecture(name: str, config: dict[str, Any]) -> Architecture:
 def _vocabulary(
     name: str, config: dict[str, Any], architecture: Architecture, find: FindFile
 ) -> Vocabulary:
-    def optional_json(file: str) -> dict[str, Any]:
-        path = find(file)
-        return read_json(path) if path else {}
-
     def require(value: Any, what: str) -> Any:
         if not value:
             raise FinetuneError(
@@ -188,18 +207,18 @@ def _vocabulary(
             )
         return value
 
-    generation = optional_json("generation_config.json")
+    generation = _optional_json(find, "generation_config.json")
     # Languages that a user added with `add_special_tokens` are only in the tokenizer's files.
-    added = optional_json("tokenizer_config.json").get("added_tokens_decoder", {})
+    added = _optional_json(find, "tokenizer_config.json").get("added_tokens_decoder", {})
     language_ids = {
         tag[1]: int(index)
         for index, token in added.items()
         if (tag := re.fullmatch(r"__(.+)__", token["content"]))
     } | generation.get("text_decoder_lang_to_code_id", {})
     require(language_ids, "generation_config.json, with the languages,")
-    model_file = find("sentencepiece.bpe.model") or find("tokenizer.model")
+    model_file = find(TOKENIZER) or find("tokenizer.model")
     text = read_tokenizer(
-        require(model_file, "sentencepiece.bpe.model"),
+        require(model_file, TOKENIZER),
         lambda model: TextTokenizer(model, language_ids),
     )
     if not architecture.has_t2u:
@@ -216,7 +235,7 @@ def _vocabulary(
     return Vocabulary(text, units, CharTokenizer(char_ids, UNK_ID))
 
 
-def _read_shards(name: str, find: FindFile) -> tuple[Path, dict[str, Tensor]]:
+def read_shards(name: str, find: FindFile) -> tuple[Path, dict[str, Tensor]]:
     for file in "model.safetensors", "pytorch_model.bin":
         if whole := find(file):
             return whole, read_tensors(whole)

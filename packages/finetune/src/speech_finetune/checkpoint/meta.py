@@ -101,7 +101,7 @@ def _convert_tables(tensors: dict[str, Tensor]) -> None:
         if table.shape[:1] == (_ROWS_WITH_DUMMY_TOKEN,):
             table = table[:-1]
         _reorder_rows(table, [1, 3, 0, 2])  # fairseq's order is bos, pad, eos, unk.
-        for name in assembly.TEXT_PROJECTION, assembly.TEXT_TABLE, assembly.SOURCE_TEXT_TABLE:
+        for name in assembly.TEXT_TABLES:
             if name in tensors:
                 tensors[name] = table
     if assembly.UNIT_PROJECTION in tensors:

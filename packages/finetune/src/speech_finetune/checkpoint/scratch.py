@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from speech_finetune.checkpoint.released import CARDS
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.model.architecture import NANO, NANO_V2
 from speech_finetune.vocab.chars import CharTokenizer
+from speech_finetune.vocab.languages import find_language, iso_code
 from speech_finetune.vocab.text import DATA_TAG_COUNT, TextTokenizer, train_sentencepiece
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
@@ -29,7 +31,8 @@ def sample_texts(texts: Iterable[str], count: int) -> list[str]:
 
 
 def create_source(name: str, texts: list[str], languages: Iterable[str]) -> ModelSource:
-    ordered = sorted(set(languages))
+    released = {code for card in CARDS.values() for code in card.get("langs", ())}
+    ordered = sorted({find_language(one, released) or iso_code(one) or one for one in languages})
     model = train_sentencepiece(texts, _MAX_MERGES, model_type="bpe")
     text = TextTokenizer.with_languages(model, ordered)
     units = UnitTokenizer.with_languages(_NUM_UNITS, ordered)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import Architecture
+from speech_finetune.vocab.additions import Additions
 from speech_finetune.vocab.vocabulary import Vocabulary
 
 
@@ -22,6 +24,15 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Vocoder:
+    """transformers' own. It is not run here, only kept for the way back."""
+
+    config: dict[str, Any]
+    language_ids: dict[str, int]
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """Enough to check data against, before gigabytes are downloaded or read."""
 
@@ -32,6 +43,11 @@ class ModelSource:
     """None for a model that starts from scratch."""
     overlay: Path | None = None
     """A file from Meta's trainer, to lay over those weights."""
+    additions: Additions = field(default_factory=Additions)
+    """The architecture and the vocabulary have them, but the stored weights do not."""
+    initial_tensors: Callable[[], dict[str, Tensor]] = dict
+    """Those of a model from scratch that do not start as usual."""
+    read_vocoder: Callable[[], Vocoder | None] = lambda: None
 
     def __post_init__(self) -> None:
         for kind, tokenizer, rows in (

@@ -1,28 +1,27 @@
 """What `--model` and `--weights` mean."""
 
 import logging
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from speech_finetune.checkpoint import adapter, assembly, folder, released, scratch
-from speech_finetune.checkpoint.cards import card_architecture, open_card
-from speech_finetune.checkpoint.download import hub_file
-from speech_finetune.checkpoint.huggingface import open_transformers
+from speech_finetune.checkpoint.cards import CARD_IN_FOLDER, card_architecture, open_card
+from speech_finetune.checkpoint.download import hub_file, is_hub_id
+from speech_finetune.checkpoint.growing import grow_tables
+from speech_finetune.checkpoint.huggingface import file_in, open_transformers
 from speech_finetune.checkpoint.meta import read_meta_weights
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.errors import FinetuneError, suggestion
 from speech_finetune.files import read_json, user_path
 from speech_finetune.model.architecture import Architecture
-from speech_finetune.model.unity import T2U_PART, TEXT_ENCODER_PART, UnitY
+from speech_finetune.model.unity import T2U_PART, TEXT_ENCODER_PARTS, UnitY
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CARD_SUFFIXES = (".yaml", ".yml")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-_PARTS_THAT_META_OMITS = (TEXT_ENCODER_PART, f"{TEXT_ENCODER_PART}_frontend", T2U_PART)
+_PARTS_THAT_META_OMITS = (*TEXT_ENCODER_PARTS, T2U_PART)
 
 
 def open_model(name: str, overlay: Path | None = None) -> ModelSource:
@@ -49,7 +48,11 @@ def load_model(source: ModelSource) -> UnitY:
     """Return the model on the CPU, in float32 and in evaluation mode."""
     architecture = source.architecture
     if source.read_weights is None:
-        return UnitY(architecture).eval()
+        model = UnitY(architecture).eval()
+        model.load_state_dict(source.initial_tensors(), strict=False)
+        return model
+    rows = architecture.text_vocab_size - len(source.additions)
+    architecture = replace(architecture, text_vocab_size=rows)
     overlay = {}
     if source.overlay is not None:
         # Checked first, so that a wrong file fails before the base model is downloaded.
@@ -66,7 +69,9 @@ def load_model(source: ModelSource) -> UnitY:
         log.info("Using the weights of %s, and %s from %s.", source.overlay, parts, source.name)
     weights.tensors.update(overlay)
     overlay.clear()
-    return assembly.assemble(weights.tensors, architecture)
+    if source.additions:
+        grow_tables(weights.tensors, source)
+    return assembly.assemble(weights.tensors, source.architecture)
 
 
 def _open(name: str) -> ModelSource:
@@ -88,7 +93,7 @@ def _open(name: str) -> ModelSource:
     if path.is_file():
         return open_card(str(path))
     looks_local = path.suffix.lower() in _CARD_SUFFIXES + _WEIGHT_SUFFIXES
-    if _HUB_ID.fullmatch(name) and not looks_local:
+    if is_hub_id(name) and not looks_local:
         config = hub_file(name, folder.CONFIG)
         if config is None:
             raise FinetuneError(
@@ -108,6 +113,8 @@ def _open_directory(path: Path) -> ModelSource:
     inner = (path / name for name in (folder.FOLDER_IN_RUN, adapter.FOLDER_IN_RUN))
     path = next((place for place in inner if (place / folder.CONFIG).is_file()), path)
     if not (path / folder.CONFIG).is_file():
+        if (path / CARD_IN_FOLDER).is_file():
+            return open_card(str(path / CARD_IN_FOLDER))
         raise FinetuneError(
             f"{path} has neither config.json nor model/config.json. "
             "Give --model a run's folder, a transformers folder, or a card's YAML file."
@@ -117,6 +124,4 @@ def _open_directory(path: Path) -> ModelSource:
         return adapter.open_adapters(path, open_model, load_model)
     if folder.is_our_config(config):
         return folder.open_folder(path)
-    return open_transformers(
-        str(path), config, lambda file: path / file if (path / file).is_file() else None
-    )
+    return open_transformers(str(path), config, partial(file_in, path))

@@ -58,6 +58,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str])
         scratch.chmod(usual_mode)
 
 
+def write_torch_file(path: Path, content: dict[str, Any]) -> None:
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # torch reports a full disk as a fault of its zip writer.
+            cause = error.__context__
+            raise cause if isinstance(cause, OSError) else OSError(str(error)) from None
+
+
 def release_pages(tensors: Iterable[Tensor]) -> None:
     """Let mapped tensors that will not be read for long leave memory. Their values stay."""
     advise = ctypes.CDLL(None).madvise

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from speech_finetune.api import BATCH_SIZE, BEAM_SIZE
+from speech_finetune.api import BATCH_SIZE, BEAM_SIZE, EXPORT_FORMATS
 from speech_finetune.files import user_path
 from speech_finetune.modes import Mode
+from speech_finetune.reading import MAX_SECONDS, ROLES
 
 _MODEL_HELP = (
     "seamlessM4T_medium, seamlessM4T_large, seamlessM4T_v2_large, a card YAML, "
@@ -30,9 +31,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {}
     for name, summary, add_flags in (
+        ("check", "Find every problem in a data file, by line.", _check_flags),
         ("train", "Train a model, and keep the best.", _train_flags),
         ("evaluate", "Score a model: losses, WER, CER, BLEU and chrF++.", _evaluate_flags),
-        ("translate", "Print one line of text for each recording.", _translate_flags),
+        ("translate", "Print one line of text for each recording or text.", _translate_flags),
+        ("export", "Write a model for transformers, or for Meta's code.", _export_flags),
         ("plan", "Estimate which recipes fit on a GPU, with no download.", _plan_flags),
         ("demo", "Train a tiny model on built-in speech, with no download.", _demo_flags),
     ):
@@ -43,7 +46,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     # argparse takes positional arguments from only one place among the flags.
     arguments, rest = parser.parse_known_args(argv)
-    positional = {"train": "overrides", "translate": "audio"}.get(arguments.command)
+    positional = {"train": "overrides", "translate": "inputs"}.get(arguments.command)
+    if (
+        arguments.command == "check"
+        and len(rest) == 1
+        and not (arguments.against or rest[0].startswith("-"))
+    ):
+        arguments.against = rest.pop()
     if rest and (positional is None or any(word.startswith("-") for word in rest)):
         hint = " Settings are written as key=value." if arguments.command == "train" else ""
         commands[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}.{hint}")
@@ -70,21 +79,69 @@ def _decoding_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda:N")
 
 
-def _mode_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mode",
-        type=str.upper,
-        choices=[mode.value for mode in Mode],
-        metavar="MODE",
-        help="SPEECH_TO_TEXT (default), TEXT_TO_SPEECH or SPEECH_TO_SPEECH",
+def _mode_flag(parser: argparse.ArgumentParser, default: str = "SPEECH_TO_TEXT") -> None:
+    modes = [mode.value for mode in Mode]
+    meaning = f"{', '.join(modes)} (default: {default})"
+    parser.add_argument("--mode", type=str.upper, choices=modes, metavar="MODE", help=meaning)
+
+
+def _column(text: str) -> tuple[str, str]:
+    role, equals, name = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write it as ROLE=NAME, such as text=sentence")
+    return role.strip().replace("-", "_"), name
+
+
+def _reading_flags(parser: argparse.ArgumentParser, *, with_split: bool) -> None:
+    group = parser.add_argument_group("reading data")
+    for side, flag in ("source", "--src-lang"), ("target", "--tgt-lang"):
+        group.add_argument(flag, metavar="L", help=f"the {side}'s language, where a row names none")
+    group.add_argument(
+        "--column",
+        type=_column,
+        action="append",
+        default=[],
+        metavar="ROLE=NAME",
+        help=f"the column for one of: {', '.join(ROLES)}; may be repeated",
     )
+    group.add_argument("--audio-root", metavar="DIR", help="where relative paths start")
+    if with_split:
+        group.add_argument("--split", metavar="NAME", help="the split to take, if it has several")
+
+
+def _max_seconds_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
+    meaning += f" (default: {MAX_SECONDS:g})"
+    parser.add_argument("--max-seconds", type=float, default=MAX_SECONDS, metavar="S", help=meaning)
+
+
+def _check_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="FILE", help="a manifest, a table or an audio folder")
+    parser.add_argument("against", nargs="?", metavar="OTHER", help="one that must not overlap it")
+    parser.add_argument("--model", metavar="M", help="whose languages and tokenizer to check with")
+    _mode_flag(parser, "whatever a row has")
+    _max_seconds_flag(parser, "the longest usable clip")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _reading_flags(parser, with_split=True)
+
+
+def _export_flags(parser: argparse.ArgumentParser) -> None:
+    _model_flags(parser)
+    parser.add_argument("--format", required=True, type=str.lower, choices=EXPORT_FORMATS)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--vocoder", metavar="M", help="a transformers model to take it from")
 
 
 def _train_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser, "; or nano or nano_v2, which are small and start from scratch")
-    parser.add_argument("--train", required=True, metavar="FILE", help="the manifest to learn")
     parser.add_argument(
-        "--eval", required=True, metavar="FILE", help="the manifest that picks the best model"
+        "--train",
+        required=True,
+        action="append",
+        metavar="FILE",
+        help="the data to learn; repeat it to mix files, with data.weights",
+    )
+    parser.add_argument(
+        "--eval", required=True, metavar="FILE", help="the data that picks the best model"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
     _mode_flag(parser)
@@ -95,22 +152,28 @@ def _train_flags(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--resume", action="store_true", help="continue the run in DIR, if any")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in DIR, if any")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=_SETTINGS_HELP)
+    _reading_flags(parser, with_split=False)
 
 
 def _evaluate_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser)
-    parser.add_argument("--data", required=True, metavar="FILE", help="the manifest to score")
+    parser.add_argument("--data", required=True, metavar="FILE", help="the data to score")
+    _mode_flag(parser, "from audio, or from text where a row has none")
     _decoding_flags(parser)
     parser.add_argument("--loss-only", action="store_true", help="do not decode")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--hypotheses", metavar="FILE", help="write the translations as JSON lines")
+    _reading_flags(parser, with_split=True)
 
 
 def _translate_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser)
     parser.add_argument("--tgt-lang", required=True, metavar="L", help="a code such as eng or spa")
     _decoding_flags(parser)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="WAV, FLAC, MP3 or Ogg files")
+    _max_seconds_flag(parser, "a longer recording is cut at its pauses")
+    parser.add_argument("--text", action="store_true", help="the inputs are texts, or - for stdin")
+    parser.add_argument("--src-lang", metavar="L", help="the language of those texts")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="WAV, FLAC, MP3 or Ogg files")
 
 
 def _plan_flags(parser: argparse.ArgumentParser) -> None:

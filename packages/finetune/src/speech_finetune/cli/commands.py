@@ -3,12 +3,15 @@
 import json
 import os
 import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
+from speech_finetune.cli.data_report import report_lines
 from speech_finetune.modes import Mode
 from speech_finetune.results import Scores, TrainResult
 from speech_telemetry import TelemetryError, summarize
@@ -23,6 +26,49 @@ def is_first_rank() -> bool:
     return all(os.environ.get(name, "0") == "0" for name in names)
 
 
+def _reading(arguments: Namespace) -> dict[str, Any]:
+    names = [name for name in ("src_lang", "tgt_lang", "audio_root", "split") if name in arguments]
+    return {name: getattr(arguments, name) for name in names} | {"columns": dict(arguments.column)}
+
+
+def _reading_flags(arguments: Namespace) -> list[str]:
+    """The flags with which `evaluate` reads a file as this command has."""
+    options = _reading(arguments)
+    flags = [
+        word
+        for role, name in options.pop("columns").items()
+        for word in ("--column", f"{role}={name}")
+    ]
+    options["mode"] = arguments.mode == Mode.TEXT_TO_TEXT and arguments.mode
+    for name, value in options.items():
+        flags += [f"--{name.replace('_', '-')}", value] if value else []
+    return flags
+
+
+def _check(arguments: Namespace) -> int:
+    report = api.check(
+        arguments.data,
+        arguments.against,
+        model=arguments.model,
+        mode=arguments.mode,
+        max_seconds=arguments.max_seconds,
+        **_reading(arguments),
+    )
+    print(json.dumps(asdict(report)) if arguments.json else "\n".join(report_lines(report)))
+    return 1 if report.problems else 0
+
+
+def _export(arguments: Namespace) -> None:
+    folder = api.export(
+        arguments.model,
+        arguments.out,
+        format=arguments.format,
+        weights=arguments.weights,
+        vocoder=arguments.vocoder,
+    )
+    print(f"The model is in {folder}.")
+
+
 def _train(arguments: Namespace) -> None:
     result = api.train(
         arguments.model,
@@ -35,17 +81,18 @@ def _train(arguments: Namespace) -> None:
         overrides=arguments.overrides,
         resume=arguments.resume,
         overwrite=arguments.overwrite,
+        **_reading(arguments),
     )
     if is_first_rank():
-        print(_outcome(result))
+        print(outcome(result))
         print(
             f"The model is in {result.model}; the curves are in {result.model.parent}/curves.png."
         )
         print(_speed(result), end="")
-        print(_next_steps(result, arguments.eval, "LANG AUDIO..."))
+        print(_next_steps(result, [arguments.eval, *_reading_flags(arguments)], "LANG AUDIO..."))
 
 
-def _outcome(result: TrainResult) -> str:
+def outcome(result: TrainResult) -> str:
     ending = "Stopped early, with no further gain, after" if result.stopped_early else "Trained for"
     steps = f"{ending} {result.steps} steps."
     if result.best_loss is None:
@@ -83,11 +130,11 @@ def _speed(result: TrainResult) -> str:
     )
 
 
-def _next_steps(result: TrainResult, data: str, language_and_audio: str) -> str:
+def _next_steps(result: TrainResult, data: list[str], language_and_audio: str) -> str:
     # The run's own folder could be mistaken for a built-in name, such as nano.
     model = shlex.quote(str(result.model))
     return (
-        f"Next:\n  speech-finetune evaluate --model {model} --data {shlex.quote(data)}"
+        f"Next:\n  speech-finetune evaluate --model {model} --data {shlex.join(data)}"
         f"\n  speech-finetune translate --model {model} --tgt-lang {language_and_audio}"
     )
 
@@ -102,6 +149,8 @@ def _evaluate(arguments: Namespace) -> None:
         loss_only=arguments.loss_only,
         hypotheses=arguments.hypotheses,
         device=arguments.device,
+        mode=arguments.mode,
+        **_reading(arguments),
     )
     print(json.dumps(asdict(scores)) if arguments.json else _table(scores))
 
@@ -118,9 +167,15 @@ def _table(*columns: Scores) -> str:
 
 
 def _translate(arguments: Namespace) -> None:
+    inputs = arguments.inputs
+    if arguments.text and inputs == ["-"]:
+        inputs = [line.lstrip("\ufeff") for line in sys.stdin]
     for line in api.translate(
         arguments.model,
-        arguments.audio,
+        None if arguments.text else inputs,
+        text=inputs if arguments.text else None,
+        src_lang=arguments.src_lang,
+        max_seconds=arguments.max_seconds,
         tgt_lang=arguments.tgt_lang,
         weights=arguments.weights,
         batch_size=arguments.batch_size,
@@ -167,11 +222,13 @@ def _demo(arguments: Namespace) -> None:
     print(
         "\n"
         + _speed(demo.result)
-        + _next_steps(demo.result, str(demo.held_out), f"{LANGUAGE} {audio}")
+        + _next_steps(demo.result, [str(demo.held_out)], f"{LANGUAGE} {audio}")
     )
 
 
-COMMANDS: dict[str, Callable[[Namespace], None]] = {
+COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "check": _check,
+    "export": _export,
     "train": _train,
     "evaluate": _evaluate,
     "translate": _translate,

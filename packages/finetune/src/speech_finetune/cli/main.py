@@ -1,11 +1,13 @@
 """Dispatch, logging and exit codes."""
 
 import gc
+import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -16,7 +18,12 @@ from speech_finetune.errors import FinetuneError
 
 
 def console() -> int:
-    """`main`, for a process that ends with it."""
+    return ending_process(main)
+
+
+def ending_process(main: Callable[[], int]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a text's letters.
     try:
         return main()
     finally:
@@ -25,9 +32,13 @@ def console() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
+    return run_command(COMMANDS[arguments.command], arguments)
+
+
+def run_command(command: Callable[[Namespace], int | None], arguments: Namespace) -> int:
     try:
         with _messages_on_stderr("speech_finetune"), _messages_on_stderr("speech_precision"):
-            COMMANDS[arguments.command](arguments)
+            status = command(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again on exit.
@@ -39,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-    return 0
+    return status or 0
 
 
 class _AboveProgressBars(logging.Handler):

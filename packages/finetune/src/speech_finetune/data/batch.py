@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from speech_finetune.data.example import Example
 from speech_finetune.data.features import seconds_in
 from speech_finetune.data.sampler import Draw
+from speech_finetune.model.architecture import FBANK_BINS
+from speech_finetune.model.unity import SourceIds
 from speech_finetune.vocab import text, units
 
 
@@ -28,22 +30,32 @@ class Batch(NamedTuple):
     """A named tuple, since Lightning and torch know how to move and pin those."""
 
     features: Tensor
-    """(batch, frames, 80)"""
+    """(recordings, frames, 80). The rows with a recording come before those with a text."""
     frames: list[int]
     text: Targets
     units: Targets | None
     unit_rows: list[int]
     """The rows that have units."""
-    lines: list[int]
+    places: list[tuple[str, int]]
+    """Each row's manifest and line."""
     draw: Draw
     seconds: float
     """Of the recordings, before any augmentation."""
     frozen_outputs: Tensor | None = None
     """What the model's frozen start gave before, for the clips that have 0 `frames` here."""
+    source_texts: SourceIds | None = None
 
 
 def pad_features(features: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+    if not features:
+        return torch.empty(0, 0, FBANK_BINS), []
     return pad_sequence(list(features), batch_first=True), [len(clip) for clip in features]
+
+
+def source_ids_of(texts: Sequence[Sequence[int]]) -> SourceIds | None:
+    if not texts:
+        return None
+    return SourceIds(torch.from_numpy(np.concatenate(texts, dtype=np.int64)), [*map(len, texts)])
 
 
 def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw) -> Batch:
@@ -53,9 +65,10 @@ def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw)
         text=targets_of([example.text_ids for example in examples], text.PAD_ID),
         units=targets_of(list(unit_ids.values()), units.PAD_ID) if unit_ids else None,
         unit_rows=list(unit_ids),
-        lines=[example.row.line for example in examples],
+        places=[(str(example.row.manifest), example.row.line) for example in examples],
         draw=draw,
-        seconds=sum(seconds_in(example.frames) for example in examples),
+        seconds=sum(seconds_in(example.frames) for example in examples if example.frames),
+        source_texts=source_ids_of([one.source_ids for one in examples if one.source_ids]),
     )
 
 

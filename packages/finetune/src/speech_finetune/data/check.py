@@ -1,21 +1,27 @@
 """Checking rows against a model, before its weights load."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import tee
 
 import numpy as np
 
-from speech_finetune.data.corpus import Corpus, Remark, by_kind
-from speech_finetune.data.example import Example, Row, Rows
+from speech_finetune.data.corpus import Corpus, by_kind
+from speech_finetune.data.example import Example, Examples, Remark, Row, Rows, raise_mistakes
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.data.measuring import measure_clips
-from speech_finetune.errors import FinetuneError, abridged, raise_all, suggestion
+from speech_finetune.errors import FinetuneError, abridged, suggestion
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
+from speech_finetune.vocab.languages import find_language, iso_code
 from speech_finetune.vocab.text import UNK_ID
 from speech_finetune.vocab.vocabulary import Vocabulary
+
+Fault = tuple[str, str]
+"""A kind and an explanation."""
+NO_TEXT_ENCODER = "the model has no text encoder, so it reads only speech. Use a whole model."
 
 
 def longest_clip(architecture: Architecture) -> float:
@@ -24,10 +30,27 @@ def longest_clip(architecture: Architecture) -> float:
 
 
 def unknown_language(language: str, known: Mapping[str, int]) -> str:
+    listed = f" It has {', '.join(sorted(known))}." if len(known) <= 20 else ""
     return (
-        f"the model has no language '{language}'.{suggestion(language, known)} "
-        f"Use one of: {', '.join(sorted(known))}."
+        f"the model has no language '{language:.40}'.{suggestion(language, known)}{listed} To add "
+        f"it, train with model.new_languages={iso_code(language) or language:.40}:RELATED, where "
+        "RELATED is a language that the model has."
     )
+
+
+def require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
+    if mode.trains_units and not architecture.has_unit_loss:
+        reason = (
+            "training the text-to-unit part of a v2 model is not supported yet"
+            if architecture.has_t2u
+            else "it has no text-to-unit part"
+        )
+        raise FinetuneError(
+            f"{model} cannot be trained in {mode.value}: {reason}. Use --mode SPEECH_TO_TEXT, "
+            "or a v1 model (seamlessM4T_medium, seamlessM4T_large or nano)."
+        )
+    if mode is Mode.TEXT_TO_TEXT and not architecture.has_text_encoder:
+        raise FinetuneError(f"{model}: {NO_TEXT_ENCODER}")
 
 
 def check_rows(
@@ -36,102 +59,131 @@ def check_rows(
     vocabulary: Vocabulary,
     mode: Mode | None = None,
     max_seconds: float = math.inf,
+    examples: Examples | None = None,
 ) -> Corpus:
     """Raise for mistakes in the manifest, and skip what is unusable. `mode` is None in scoring."""
-    _refuse_mistakes(rows, vocabulary)
-    corpus = Corpus(rows.manifest)
-    limit = min(max_seconds, longest_clip(architecture))
-    own, ahead = tee(rows)
-    measures = measure_clips((row.audio for row in ahead), len(rows), limit)
-    for row, frames in zip(own, measures, strict=True):
-        if isinstance(frames, tuple):
-            kind, explanation = frames
-            if kind == "too long" and limit < longest_clip(architecture):
-                explanation += " Or raise data.max_seconds."
-            corpus.skipped.append(Remark(row.line, kind, explanation))
-        else:
-            _admit(row, frames, corpus, architecture, vocabulary, mode)
-
-    if not corpus.examples:
+    checker = Checker(architecture, vocabulary, mode, max_seconds)
+    raise_mistakes(
+        Remark(row.manifest, row.line, *fault) for row in rows for fault in checker.mistakes(row)
+    )
+    corpus = checker.sort(rows, examples, has_mistakes=False)
+    if not corpus:
         raise FinetuneError(f"{corpus.manifest}: no row can be used.{by_kind(corpus.skipped)}")
-    if mode and mode.trains_units and not corpus.examples.lengths.units.any():
-        raise FinetuneError(
-            f"{corpus.manifest}: {mode.value} needs units, and no row has any that can be used. "
-            f"Add them, or use --mode SPEECH_TO_TEXT.{by_kind(corpus.flawed)}"
-        )
     return corpus
 
 
-def _refuse_mistakes(rows: Rows, vocabulary: Vocabulary) -> None:
-    problems = []
-    lines_by_language = defaultdict(list)
-    for row in rows:
-        if row.language not in vocabulary.text.language_ids:
-            lines_by_language[row.language].append(row.line)
-        if row.units and vocabulary.units:
-            count, units = vocabulary.units.num_units, np.asarray(row.units)
+def require_units(corpora: Sequence[Corpus], mode: Mode) -> None:
+    """The corpora share their examples."""
+    if mode.trains_units and not corpora[0].examples.lengths.units.any():
+        raise FinetuneError(
+            f"{corpora[0].manifest}: {mode.value} needs units, and no row has any that can be "
+            f"used. Add them, or use --mode SPEECH_TO_TEXT.{by_kind(corpora[0].flawed)}"
+        )
+
+
+class Checker:
+    def __init__(
+        self,
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        mode: Mode | None,
+        max_seconds: float,
+    ) -> None:
+        self._architecture, self._mode = architecture, mode
+        self._text, self._units = vocabulary.text, vocabulary.units
+        self._max_seconds = min(max_seconds, longest_clip(architecture))
+        known = self._text.language_ids
+        self._code = cache(lambda written: find_language(written, known) or "")
+        self._unknown = cache(lambda written: unknown_language(written, known))
+
+    def mistakes(self, row: Row) -> Iterator[Fault]:
+        """What is more likely a slip in the file than a bad example."""
+        for language in dict.fromkeys(filter(None, (row.language, row.source_language))):
+            if not self._code(language):
+                yield "unknown language", self._unknown(language)
+        if row.audio is None and not self._architecture.has_text_encoder:
+            yield "missing audio", NO_TEXT_ENCODER
+        if row.units and self._units:
+            count, units = self._units.num_units, np.asarray(row.units)
             if units.min() < 0 or units.max() >= count:
                 wrong = next(unit for unit in row.units if not 0 <= unit < count)
-                problems.append(
-                    f"{row.place}: target.units has {wrong}, but this model's units run from 0 "
-                    f"to {count - 1}. Make them with the model's own unit extractor."
+                explanation = (
+                    f"target.units has {wrong}, but this model's units run from 0 to "
+                    f"{count - 1}. Make them with the model's own unit extractor."
                 )
-    for language, lines in lines_by_language.items():
-        problems.append(
-            f"{rows.manifest}, line {abridged(lines, 5)}: "
-            + unknown_language(language, vocabulary.text.language_ids)
-        )
-    raise_all(problems)
+                yield "units out of range", explanation
 
+    def sort(self, rows: Rows, examples: Examples | None, *, has_mistakes: bool) -> Corpus:
+        corpus = Corpus(rows.manifest, examples)
+        corpus.skipped += rows.empty
+        own, ahead = tee(rows)
+        clips = (row.audio and (row.audio, row.span) for row in ahead)
+        measures = measure_clips(clips, len(rows), self._max_seconds)
+        for row, measure in zip(own, measures, strict=True):
+            faults = list(self.mistakes(row)) if has_mistakes else []
+            if isinstance(measure, tuple):
+                kind, explanation = measure
+                if kind == "too long" and self._max_seconds < longest_clip(self._architecture):
+                    explanation += " Or raise data.max_seconds."
+                faults.append((kind, explanation))
+            self._admit(row, measure if isinstance(measure, int) else 0, faults, corpus)
+        return corpus
 
-def _admit(
-    row: Row,
-    frames: int,
-    corpus: Corpus,
-    architecture: Architecture,
-    vocabulary: Vocabulary,
-    mode: Mode | None,
-) -> None:
-    text_ids = vocabulary.text.encode_target(row.text, row.language)
-    pieces, most_pieces = len(text_ids) - 3, architecture.text_max_seq_len - 2
-    if not pieces:
-        corpus.skipped.append(Remark(row.line, "no text", "target.text is empty. Fill it in."))
-        return
-    if pieces > most_pieces:
-        explanation = (
-            f"the text has {pieces} pieces, and the limit is {most_pieces}. Split the row."
-        )
-        corpus.skipped.append(Remark(row.line, "text too long", explanation))
-        return
-
-    unit_ids = None
-    if row.units or (mode and mode.trains_units):
-        units = _encode_units(row, architecture, vocabulary)
-        if not isinstance(units, Remark):
-            unit_ids = units
-        elif mode is Mode.TEXT_TO_SPEECH:
-            corpus.skipped.append(units)
-            return
-        else:
-            corpus.flawed.append(
-                units._replace(explanation=f"{units.explanation} Its text is used.")
+    def _admit(self, row: Row, frames: int, faults: list[Fault], corpus: Corpus) -> None:
+        flaws: list[Fault] = []
+        language = self._code(row.language)
+        pieces = self._pieces(row.text, "text", faults)
+        source = [] if row.audio else self._pieces(row.source_text, "source text", faults)
+        if UNK_ID in pieces or UNK_ID in source:
+            lacking = self._text.unknown_characters(f"{row.text} {row.source_text}")
+            corpus.unknown_characters.update(lacking)
+            explanation = (
+                f"the tokenizer lacks {abridged([*map(repr, sorted(set(lacking)))])}. Train with "
+                "model.new_characters=true, or respell the text."
             )
-    if UNK_ID in text_ids:
-        lacking = abridged([repr(c) for c in vocabulary.text.unknown_characters(row.text)])
-        explanation = f"the tokenizer lacks {lacking}, so the model cannot write it. Respell it."
-        corpus.flawed.append(Remark(row.line, "unknown characters", explanation))
-    corpus.examples.append(Example(row, frames, text_ids, unit_ids))
+            flaws.append(("unknown characters", explanation))
+        has_units = False
+        if language and (row.units or (self._mode and self._mode.trains_units)):
+            fault = self._fault_of_units(row, language)
+            if fault and self._mode is Mode.TEXT_TO_SPEECH:
+                faults.append(fault)
+            elif fault:
+                flaws.append((fault[0], f"{fault[1]} Its text is used."))
+            has_units = not fault
+        if faults:
+            explanation = " Also, ".join(text for _, text in faults)
+            corpus.skipped.append(Remark(row.manifest, row.line, faults[0][0], explanation))
+            return
+        corpus.flawed += [Remark(row.manifest, row.line, *flaw) for flaw in flaws]
+        units = self._units if has_units else None
+        corpus.examples.append(
+            Example(
+                row if language == row.language else replace(row, language=language),
+                frames,
+                self._text.as_target(pieces, language),
+                units and units.encode_target(row.units or (), language),
+                self._text.as_source(source, self._code(row.source_language)) if source else None,
+            )
+        )
+        corpus.frames += frames
+        corpus.clips += bool(frames)
+        corpus.texts += not frames
 
+    def _pieces(self, text: str, name: str, faults: list[Fault]) -> list[int]:
+        pieces, most = self._text.encode(text), self._architecture.text_max_seq_len - 2
+        if not pieces:
+            faults.append(("no text", f"the {name} is empty or missing. Fill it in."))
+        if len(pieces) > most:
+            explanation = f"the {name} has {len(pieces)} pieces, and the limit is {most}. Split it."
+            faults.append(("text too long", explanation))
+        return pieces
 
-def _encode_units(
-    row: Row, architecture: Architecture, vocabulary: Vocabulary
-) -> Sequence[int] | Remark:
-    most_units = architecture.unit_max_seq_len - 2
-    if vocabulary.units is None or row.language not in vocabulary.units.language_ids:
-        return Remark(row.line, "text-only language", f"the model cannot speak '{row.language}'.")
-    if not row.units:
-        return Remark(row.line, "no units", "target.units is missing.")
-    if len(row.units) > most_units:
-        explanation = f"there are {len(row.units)} units, and the limit is {most_units}."
-        return Remark(row.line, "too many units", explanation)
-    return vocabulary.units.encode_target(row.units, row.language)
+    def _fault_of_units(self, row: Row, language: str) -> Fault | None:
+        most = self._architecture.unit_max_seq_len - 2
+        if self._units is None or language not in self._units.language_ids:
+            return "text-only language", f"the model cannot speak '{language}'."
+        if not row.units:
+            return "no units", "target.units is missing."
+        if len(row.units) > most:
+            return "too many units", f"there are {len(row.units)} units, and the limit is {most}."
+        return None

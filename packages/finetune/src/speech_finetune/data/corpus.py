@@ -1,36 +1,37 @@
 """The rows that a model can use, and an account of the rest."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from speech_finetune.data.example import Examples
+from speech_finetune.data.example import Examples, Remark
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.errors import abridged
 
 log = logging.getLogger(__name__)
 
 
-class Remark(NamedTuple):
-    line: int
-    kind: str
-    explanation: str
-
-
 class Corpus:
-    def __init__(self, manifest: Path) -> None:
+    """One file's rows. The files of a mixture share their `examples`."""
+
+    def __init__(self, manifest: Path, examples: Examples | None = None) -> None:
         self.manifest = manifest
-        self.examples = Examples(manifest)
+        self.examples = Examples() if examples is None else examples
+        self.clips = self.texts = self.frames = 0
         self.skipped: list[Remark] = []
         """Rows that are left out."""
         self.flawed: list[Remark] = []
         """Rows that are used, though not in full."""
+        self.unknown_characters = Counter[str]()
+
+    def __len__(self) -> int:
+        return self.clips + self.texts
 
     def report(self) -> None:
-        minutes = self.examples.lengths.frames.sum() / FRAMES_PER_SECOND / 60
-        log.info("%s: %d clips, %.1f minutes.", self.manifest, len(self.examples), minutes)
+        clips = f"{self.clips} clips, {self.frames / FRAMES_PER_SECOND / 60:.1f} minutes"
+        parts = [clips] * bool(self.clips) + [f"{self.texts} texts"] * bool(self.texts)
+        log.info("%s: %s.", self.manifest, ", and ".join(parts))
         for verdict, remarks in ("skipped", self.skipped), ("used in part", self.flawed):
             if remarks:
                 log.warning("%s: %d %s.%s", self.manifest, len(remarks), verdict, by_kind(remarks))

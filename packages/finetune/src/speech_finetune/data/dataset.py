@@ -1,6 +1,8 @@
 """Filling a sampler's orders."""
 
 import math
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -33,17 +35,20 @@ class BatchDataset(Dataset[Batch]):
         self._cache, self._frozen_outputs = features, frozen_outputs
 
     def __getitem__(self, draw: Draw) -> Batch:
-        examples = [self._examples[index] for index in draw.indices]
+        drawn = [(index, self._examples[index]) for index in draw.indices]
+        drawn.sort(key=lambda pair: not pair[1].frames)
+        draw = draw._replace(indices=[index for index, _ in drawn])
         outputs = self._frozen_outputs
         known = [index for index in draw.indices if outputs and outputs.has(index)]
         features = [
             torch.empty(0, FBANK_BINS) if index in known else self._features(index, example)
-            for index, example in zip(draw.indices, examples, strict=True)
+            for index, example in drawn
+            if example.frames
         ]
         if self._augmentation is not None:
             random = np.random.default_rng(draw.seed)
             features = [self._augmentation.apply(clip, random) for clip in features]
-        batch = collate(examples, features, draw)
+        batch = collate([example for _, example in drawn], features, draw)
         return batch._replace(frozen_outputs=outputs.get(known)) if outputs and known else batch
 
     def _features(self, index: int, example: Example) -> Tensor:
@@ -51,7 +56,9 @@ class BatchDataset(Dataset[Batch]):
             return self._cache.get([index])
         try:
             seconds = math.ceil(example.frames / FRAMES_PER_SECOND) + 1
-            features = filterbank(load_audio(example.row.audio, seconds))
+            features = filterbank(
+                load_audio(cast(Path, example.row.audio), seconds, example.row.span)
+            )
         except UnusableAudioError:
             features = torch.empty(0)
         if len(features) != example.frames:

@@ -1,28 +1,54 @@
-"""One recording with its target: as a file gives it, and as a model takes it."""
+"""One recording or text with its target: as a file gives it, and as a model takes it."""
 
 import hashlib
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from speech_finetune.data.audio import WHOLE, Span
 from speech_finetune.data.spool import Spool
+from speech_finetune.errors import abridged, raise_all
+
+FRAMES_PER_SOURCE_ID = 16
+"""What a text's id counts for in batching: so many frames give the decoder one state to read."""
+
+
+class Remark(NamedTuple):
+    """Something that is wrong with a row."""
+
+    manifest: Path
+    line: int
+    kind: str
+    explanation: str
+
+
+def raise_mistakes(mistakes: Iterable[Remark]) -> None:
+    """One that many rows share is told once."""
+    lines: dict[tuple[Path, str], list[int]] = {}
+    for mistake in sorted(mistakes):
+        lines.setdefault((mistake.manifest, mistake.explanation), []).append(mistake.line)
+    raise_all([f"{file}, line {abridged(own, 5)}: {text}" for (file, text), own in lines.items()])
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     manifest: Path
     line: int
-    audio: Path
+    audio: Path | None
+    """None if the source is a text."""
     text: str
     """The target, on one line, with single spaces."""
     language: str
     """The target's language."""
     units: Sequence[int] | None
+    span: Span = WHOLE
+    source_text: str = ""
+    source_language: str = ""
 
     @property
     def place(self) -> str:
@@ -35,14 +61,17 @@ class Example:
 
     row: Row
     frames: int
+    """0 if the source is a text."""
     text_ids: Sequence[int]
     unit_ids: Sequence[int] | None
+    source_ids: Sequence[int] | None = None
 
 
 class Lengths(NamedTuple):
     """One entry for each example, which is all that batching needs to know."""
 
     frames: NDArray[np.int32]
+    """Or what a source text counts for."""
     text: NDArray[np.int32]
     units: NDArray[np.int32]
     """0 without units."""
@@ -57,23 +86,28 @@ class Rows(Spool[Row]):
     def __init__(self, manifest: Path) -> None:
         super().__init__()
         self.manifest = manifest
+        self.mistakes: list[Remark] = []
+        """Rows that cannot be read."""
+        self.empty: list[Remark] = []
+        """Rows that can, but have nothing to learn from."""
 
     def _flatten(self, row: Row) -> tuple[Any, ...]:
-        return row.line, str(row.audio), row.text, row.language, _as_bytes(row.units)
+        return _plain_row(row)
 
     def _restore(self, values: tuple[Any, ...]) -> Row:
-        line, audio, text, language, units = values
-        return Row(self.manifest, line, Path(audio), text, language, array("i", units) or None)
+        return _restored_row(self.manifest, values)
 
 
 class Examples(Spool[Example]):
     """Their rows come back without units, since the ids have them."""
 
-    def __init__(self, manifest: Path) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._manifest = manifest
+        self._manifests: list[Path] = []
         self._lengths = array("i")
         self._digest = hashlib.sha256()
+        self.texts = 0
+        """How many have a text as their source."""
 
     @property
     def lengths(self) -> Lengths:
@@ -85,19 +119,40 @@ class Examples(Spool[Example]):
         return self._digest.hexdigest()[:12]
 
     def append(self, example: Example) -> None:
+        if self._manifests[-1:] != [example.row.manifest]:
+            self._manifests.append(example.row.manifest)
         super().append(example)
-        lengths = array("i", [example.frames, len(example.text_ids), len(example.unit_ids or ())])
+        size = example.frames or FRAMES_PER_SOURCE_ID * len(example.source_ids or ())
+        lengths = array("i", [size, len(example.text_ids), len(example.unit_ids or ())])
         self._lengths += lengths
-        self._digest.update(b"".join(map(_as_bytes, (lengths, example.text_ids, example.unit_ids))))
+        self._digest.update(lengths.tobytes() + b"".join(_ids(example)))
+        self.texts += not example.frames
 
     def _flatten(self, example: Example) -> tuple[Any, ...]:
-        row, ids = example.row, map(_as_bytes, (example.text_ids, example.unit_ids))
-        return row.line, str(row.audio), row.text, row.language, example.frames, *ids
+        row = _plain_row(replace(example.row, units=None) if example.row.units else example.row)
+        return len(self._manifests) - 1, row, example.frames, *_ids(example)
 
     def _restore(self, values: tuple[Any, ...]) -> Example:
-        line, audio, text, language, frames, text_ids, unit_ids = values
-        row = Row(self._manifest, line, Path(audio), text, language, None)
-        return Example(row, frames, array("i", text_ids), array("i", unit_ids) or None)
+        manifest, row, frames, *ids = values
+        text, units, source = (array("i", one) for one in ids)
+        restored = _restored_row(self._manifests[manifest], row)
+        return Example(restored, frames, text, units or None, source or None)
+
+
+def _plain_row(row: Row) -> tuple[Any, ...]:
+    audio, span = row.audio and str(row.audio), () if row.span == WHOLE else tuple(row.span)
+    source = row.source_text, row.source_language
+    return row.line, audio, row.text, row.language, _as_bytes(row.units), span, *source
+
+
+def _restored_row(manifest: Path, values: tuple[Any, ...]) -> Row:
+    line, audio, text, language, units, span, *source = values
+    units = array("i", units) or None
+    return Row(manifest, line, audio and Path(audio), text, language, units, Span(*span), *source)
+
+
+def _ids(example: Example) -> Iterable[bytes]:
+    return map(_as_bytes, (example.text_ids, example.unit_ids, example.source_ids))
 
 
 def _as_bytes(ids: Sequence[int] | None) -> bytes:

@@ -1,94 +1,125 @@
-"""Meta's manifests."""
+"""From a data file of any format to rows whose recordings exist."""
 
+import logging
 import os
 import re
 import unicodedata
-from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from speech_finetune.data.example import Row, Rows
-from speech_finetune.data.records import read_records
-from speech_finetune.errors import FinetuneError, nearest, raise_all
+from speech_finetune.data.audio import WHOLE, Span
+from speech_finetune.data.example import Remark, Row, Rows, raise_mistakes
+from speech_finetune.data.formats.corpora import audio_folders
+from speech_finetune.data.formats.detection import read_entries
+from speech_finetune.data.formats.entry import Entry, RowError, units_of
+from speech_finetune.data.formats.splits import metadata_in
+from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
+from speech_finetune.modes import Mode
+from speech_finetune.reading import Reading
+from speech_finetune.vocab.languages import is_same_language
 
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+log = logging.getLogger(__name__)
+
+_BYTE_RANGE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
 
 
-class _RowError(Exception):
-    pass
-
-
-def read_manifest(path: Path, *, with_units: bool) -> Rows:
+def read_manifest(
+    path: Path,
+    *,
+    with_units: bool,
+    mode: Mode | None = None,
+    reading: Reading | None = None,
+    use: str | None = None,
+) -> Rows:
     """Read every row, or report every row that cannot be read."""
-    rows = Rows(path)
-    problems: list[str] = []
-    for line, record in read_records(path, problems):
-        try:
-            audio = _find_audio(_string(record, "source", "audio_local_path"), path)
-            text = " ".join(_string(record, "target", "text").split())
-            language = _string(record, "target", "lang").strip()
-            if not language:
-                raise _RowError("target.lang is empty. Give the language's code, such as 'spa'.")
-            units = _units(record["target"].get("units")) if with_units else None
-        except _RowError as error:
-            problems.append(f"{path}, line {line}: {error}")
-        else:
-            rows.append(Row(path, line, audio, text, language, units))
-    raise_all(problems)
-    if not rows:
-        raise FinetuneError(f"{path} has no rows. Add one JSON object a line.")
+    rows = scan_manifest(path, with_units, mode, reading or Reading(), use)
+    raise_mistakes(rows.mistakes)
     return rows
 
 
-def _string(record: dict[str, Any], side: str, field: str) -> str:
-    fields = record.get(side)
-    if not isinstance(fields, dict):
-        raise _RowError(f"'{side}' is missing. Add it, as an object that has '{field}'.")
-    value = fields.get(field)
-    if value is None:
-        known = {"id", "lang", "text", "audio_local_path", "waveform", "sampling_rate", "units"}
-        misspelt = [key for key in fields if key not in known and nearest(key, [field])]
-        remedy = f"Rename '{misspelt[0]}'." if misspelt else "Add it."
-        raise _RowError(f"{side}.{field} is missing. {remedy}")
-    if not isinstance(value, str):
-        raise _RowError(f"{side}.{field} is {value!r:.40}, not text. Put it in quotes.")
-    if field != "audio_local_path" and _SURROGATE.search(value):
-        raise _RowError(f"{side}.{field} has half of a character (a lone surrogate). Retype it.")
-    return value
+def scan_manifest(
+    path: Path, with_units: bool, mode: Mode | None, reading: Reading, use: str | None = None
+) -> Rows:
+    """Without a mode, a row may have audio or source text. `use` is the split for the task."""
+    if path.is_dir():
+        folder, path = path, metadata_in(path, reading.split or use)
+        reading = reading if path.parent == folder else replace(reading, split=None)
+    elif path.exists() and not path.is_file():
+        raise FinetuneError(f"{path} can be read only once. Save it to a file first.")
+    rows, languages = Rows(path), set()
+    folders = [*filter(None, [reading.audio_root]), path.parent, *audio_folders(path), Path()]
+    folders = [folder for folder in folders if os.path.isdir(folder)]  # noqa: PTH112
+    needs_text = mode is Mode.TEXT_TO_TEXT
+    for line, entry in read_entries(path, reading, rows.mistakes, use=use, needs_text=needs_text):
+        if entry is None:
+            explanation = "the cut has no supervision. Add one, or remove the cut."
+            rows.empty.append(Remark(path, line, "no text", explanation))
+            continue
+        try:
+            row = _row(path, line, entry, mode, reading, folders)
+            rows.append(replace(row, units=units_of(entry.units)) if with_units else row)
+            languages.add(row.language)
+        except RowError as error:
+            rows.mistakes.append(Remark(path, line, error.kind, str(error)))
+    if not (rows or rows.mistakes or rows.empty):
+        raise FinetuneError(f"{path} has no rows. Add one for each recording.")
+    given = reading.tgt_lang
+    if given and languages and not any(is_same_language(given, own) for own in languages):
+        log.warning("%s names its own languages, so --tgt-lang %s is not used.", path, given)
+    return rows
 
 
-def _units(value: object) -> Sequence[int] | None:
-    if value is None or value == []:
-        return None
-    if isinstance(value, list):
-        # A corpus has millions of units, so plain numbers are spared the slower reading below.
-        if set(map(type, value)) == {int}:
-            with suppress(OverflowError):
-                return array("i", value)
-        # A table library may have written 12 as 12.0 or "12".
-        if all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
-            return array("i", (int(float(unit)) for unit in value))
-    raise _RowError("target.units is not a list of whole numbers. Write it as [12, 7, ...].")
+def _row(
+    path: Path, line: int, entry: Entry, mode: Mode | None, reading: Reading, folders: list[Path]
+) -> Row:
+    source_language = entry.source_language or reading.src_lang or ""
+    language = entry.language or reading.tgt_lang or source_language * entry.is_transcript
+    if not language:
+        raise RowError(
+            "the target has no language. Give the language's code in the file, or with "
+            "--tgt-lang (such as spa).",
+            "no language",
+        )
+    if entry.audio.strip() and mode is not Mode.TEXT_TO_TEXT:
+        audio, span = _find_audio(entry, folders)
+        return Row(path, line, audio, entry.text, language, None, span)
+    if mode is not Mode.TEXT_TO_TEXT and ((mode and mode.needs_audio) or not entry.source_text):
+        remedy = ", or use --mode TEXT_TO_TEXT" if entry.source_text else ""
+        raise RowError(f"the row has no recording. Add its path{remedy}.", "missing audio")
+    if entry.source_text and not source_language:
+        explanation = "the source text has no language. Give it in the file, or with --src-lang."
+        raise RowError(explanation, "no language")
+    return Row(
+        path, line, None, entry.text, language, None, WHOLE, entry.source_text, source_language
+    )
 
 
-def _find_audio(written: str, manifest: Path) -> Path:
-    portable = written.strip().replace("\\", "/")
-    for folder in manifest.parent, Path():
-        for spelling in _spellings(written, portable):
+def _find_audio(entry: Entry, folders: list[Path]) -> tuple[Path, Span]:
+    written, span = entry.audio, entry.span
+    if found := _find_file(written, folders):
+        return found, span
+    if (part := _BYTE_RANGE.fullmatch(written)) and (found := _find_file(part[1], folders)):
+        return found, span._replace(byte_range=(int(part[2]), int(part[3])))
+    where = ". Correct the path"
+    if not written.strip().startswith("/"):
+        where = " beside the manifest or in the working folder. Correct the path, give --audio-root"
+    raise RowError(f"there is no file '{written:.300}'{where} or remove the row.", "missing audio")
+
+
+def _find_file(written: str, folders: list[Path]) -> Path | None:
+    for folder in folders:
+        for spelling in _spellings(written):
             # Unlike Path's, this version answers no for a name that is too long or unreadable.
             if os.path.isfile(path := folder / spelling):  # noqa: PTH113
                 return path
-    where = "" if portable.startswith("/") else " beside the manifest or in the working folder"
-    raise _RowError(f"there is no file '{written}'{where}. Correct the path or remove the row.")
+    return None
 
 
-def _spellings(written: str, portable: str) -> Iterator[str]:
+def _spellings(written: str) -> Iterator[str]:
     """A manifest made on Windows or macOS may spell the same file differently."""
     yield written
-    yield str(user_path(portable))
-    yield unicodedata.normalize("NFC", portable)
-    yield unicodedata.normalize("NFD", portable)
+    portable = written.strip().replace("\\", "/")
+    others = str(user_path(portable)), *(unicodedata.normalize(f, portable) for f in ("NFC", "NFD"))
+    yield from (spelling for spelling in dict.fromkeys(others) if spelling != written)

@@ -15,7 +15,7 @@ from pathlib import Path
 import soundfile
 import torch
 
-from speech_finetune.data.audio import UnusableAudioError, load_audio
+from speech_finetune.data.audio import WHOLE, Span, UnusableAudioError, load_audio
 from speech_finetune.data.features import frame_count
 from speech_finetune.files import user_path
 from speech_finetune.progress import progress_bar
@@ -28,33 +28,41 @@ _CLIPS_IN_FLIGHT = 1024
 _SETTLED_NANOSECONDS = 2 * 10**9
 """File times are coarse, so a file this new could change again and keep them."""
 
+Clip = tuple[Path, Span]
 Measure = int | tuple[str, str]
 """A frame count, or the kind of a fault and an explanation."""
 
 
-def measure_clips(paths: Iterable[Path], count: int, max_seconds: float) -> Iterator[Measure]:
-    remaining = iter(paths)
+def measure_clips(
+    clips: Iterable[Clip | None], count: int, max_seconds: float
+) -> Iterator[Measure]:
+    """None, for a row without audio, has 0 frames."""
+    remaining = iter(clips)
     with (
         closing(_Memory(max_seconds)) as memory,
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         progress_bar("Checking audio", count, "clip") as progress,
     ):
         while group := list(islice(remaining, _CLIPS_IN_FLIGHT)):
-            stamps = {path: _stamp(path) for path in group}
+            stamps = {clip: _stamp(clip[0]) for clip in group if clip}
             known = memory.recall(stamps)
-            new = [path for path in stamps if path not in known]
+            new = [clip for clip in stamps if clip not in known]
             found = dict(zip(new, pool.map(partial(_measure, max_seconds), new), strict=True))
             memory.remember(stamps, found)
             known |= found
             progress.update(len(group))
-            for path in group:
-                result = known[path]
-                yield result if isinstance(result, int) else (result[0], f"{path} {result[1]}")
+            for clip in group:
+                if clip is None:
+                    yield 0
+                elif isinstance(result := known[clip], int):
+                    yield result
+                else:
+                    yield result[0], f"{clip[0]} {result[1]}"
 
 
-def _measure(max_seconds: float, path: Path) -> Measure:
+def _measure(max_seconds: float, clip: Clip) -> Measure:
     try:
-        return frame_count(load_audio(path, max_seconds))
+        return frame_count(load_audio(clip[0], max_seconds, clip[1]))
     except UnusableAudioError as error:
         return error.kind, str(error)
 
@@ -93,7 +101,7 @@ class _Memory:
         except (OSError, sqlite3.Error) as error:
             self._give_up(error)
 
-    def recall(self, stamps: dict[Path, str | None]) -> dict[Path, Measure]:
+    def recall(self, stamps: dict[Clip, str | None]) -> dict[Clip, Measure]:
         if self._database is None:
             return {}
         query = "SELECT measure FROM clips WHERE path = ? AND max_seconds = ? AND stamp = ?"
@@ -101,20 +109,20 @@ class _Memory:
             with self._database as database:
                 database.execute("BEGIN")  # Or each query would lock the file anew.
                 return {
-                    path: json.loads(measure)
-                    for path, stamp in stamps.items()
-                    for (measure,) in database.execute(query, (*self._key(path), stamp))
+                    clip: json.loads(measure)
+                    for clip, stamp in stamps.items()
+                    for (measure,) in database.execute(query, (*self._key(clip), stamp))
                 }
         except (sqlite3.Error, ValueError) as error:
             self._give_up(error)
             return {}
 
-    def remember(self, stamps: dict[Path, str | None], found: dict[Path, Measure]) -> None:
+    def remember(self, stamps: dict[Clip, str | None], found: dict[Clip, Measure]) -> None:
         # A file may be unreadable just for now, as when a network drive is away.
         rows = [
-            (*self._key(path), stamps[path], json.dumps(measure))
-            for path, measure in found.items()
-            if stamps[path] and (isinstance(measure, int) or measure[0] != "unreadable")
+            (*self._key(clip), stamps[clip], json.dumps(measure))
+            for clip, measure in found.items()
+            if stamps[clip] and (isinstance(measure, int) or measure[0] != "unreadable")
         ]
         if rows and self._database is not None:
             try:
@@ -128,8 +136,10 @@ class _Memory:
             self._database.close()
             self._database = None
 
-    def _key(self, path: Path) -> tuple[bytes, float]:
-        return os.fsencode(path.absolute()), self._max_seconds
+    def _key(self, clip: Clip) -> tuple[bytes, float]:
+        path, span = clip
+        part = b"" if span == WHOLE else f"\0{tuple(span)}".encode()
+        return os.fsencode(path.absolute()) + part, self._max_seconds
 
     def _give_up(self, error: Exception) -> None:
         self.close()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from speech_finetune.data.example import Lengths
 
@@ -40,6 +41,15 @@ class Bucket(NamedTuple):
 
     indices: list[int]
     size: int
+
+
+class Portion(NamedTuple):
+    """One file's examples in a mixture."""
+
+    end: int
+    """The index after its last."""
+    weight: float
+    """How often each comes in an epoch."""
 
 
 Grouping = BatchLimits | Sequence[Bucket]
@@ -80,6 +90,28 @@ def evaluation_draws(
     return _fill(batches, world_size, shortest=batches[-1][-1])[rank::world_size]
 
 
+class _Pool:
+    """A bucket's examples. Those of a file with a weight take turns, so all come equally often."""
+
+    def __init__(self, indices: Sequence[int], portions: Sequence[Portion], seed: int) -> None:
+        members = np.array(indices)
+        self._shares = [(members, len(members))]
+        if any(portion.weight != 1 for portion in portions):
+            members = np.random.default_rng(seed).permutation(members)
+            files = np.searchsorted([portion.end for portion in portions], members, side="right")
+            self._shares = [
+                (own, max(1, round(len(own) * portion.weight)))
+                for file, portion in enumerate(portions)
+                if len(own := members[files == file])
+            ]
+        self.count = sum(count for _, count in self._shares)
+
+    def of(self, epoch: int) -> NDArray[np.intp]:
+        return np.concatenate(
+            [own[(epoch * count + np.arange(count)) % len(own)] for own, count in self._shares]
+        )
+
+
 class TrainingSampler:
     """One rank's batches. They follow from the seed and the update's number alone.
 
@@ -97,6 +129,7 @@ class TrainingSampler:
         rank: int = 0,
         world_size: int = 1,
         next_update: Callable[[], int] = lambda: 0,
+        portions: Sequence[Portion] = (),
     ) -> None:
         self._lengths = lengths
         self._seed = seed
@@ -108,10 +141,9 @@ class TrainingSampler:
             frames = lengths.frames.tolist()
             each = max(_FEWEST_BATCHES_IN_BUCKET, len(frames) // grouping.size // _MOST_BUCKETS)
             grouping = list(_buckets(frames, grouping, each))
-        self._buckets = [
-            (np.array(indices), -(-len(indices) // size)) for indices, size in grouping
-        ]
-        batches = sum(count for _, count in self._buckets)
+        self._shortest = grouping[-1].indices[-1]
+        self._buckets = [(_Pool(indices, portions, seed), size) for indices, size in grouping]
+        batches = sum(-(-pool.count // size) for pool, size in self._buckets)
         self.updates_per_epoch = -(-batches // self._batches_in_update)
 
     def __len__(self) -> int:
@@ -138,8 +170,8 @@ class TrainingSampler:
         random = np.random.default_rng([self._seed, epoch])
         batches = [
             batch.tolist()
-            for indices, count in self._buckets
-            for batch in np.array_split(random.permutation(indices), count)
+            for pool, size in self._buckets
+            for batch in np.array_split(random.permutation(pool.of(epoch)), -(-pool.count // size))
         ]
         random.shuffle(batches)
-        return _fill(batches, self._batches_in_update, shortest=int(self._buckets[-1][0][-1]))
+        return _fill(batches, self._batches_in_update, self._shortest)

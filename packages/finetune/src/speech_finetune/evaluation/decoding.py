@@ -1,4 +1,4 @@
-"""Speech to text, by fairseq2's beam search."""
+"""Text output, by fairseq2's beam search."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from fairseq2.models.seq2seq import Seq2SeqModel
 from fairseq2.nn import BatchLayout, IncrementalState, IncrementalStateBag
 from torch import Tensor
 
+from speech_finetune.data.example import FRAMES_PER_SOURCE_ID
 from speech_finetune.errors import FinetuneError
-from speech_finetune.model.unity import UnitY
+from speech_finetune.model.unity import SourceIds, UnitY
 from speech_finetune.vocab.text import BOS_ID, EOS_ID, PAD_ID, UNK_ID
 
 _PROMPT_LENGTH = 2
@@ -87,13 +88,15 @@ def decode(
     *,
     beam_size: int,
     max_ids: int | None = None,
+    texts: SourceIds | None = None,
 ) -> list[Decoded]:
     """Each clip has a length limit of its own, since one for the batch would link their results."""
     architecture = model.architecture
     room = architecture.text_max_seq_len - _PROMPT_LENGTH - 1
     # 50 ids a second is far more than anyone says, even letter by letter.
-    limits = [min(room, max_ids or count // 2 + 24) for count in frames]
-    encoded, layout = model.encode_speech(features, frames)
+    sizes = [*frames, *(FRAMES_PER_SOURCE_ID * n for n in (texts.lengths if texts else ()))]
+    limits = [min(room, max_ids or size // 2 + 24) for size in sizes]
+    encoded, layout = model.encode_padded(features, frames, texts)
     generator = BeamSearchSeq2SeqGenerator(
         _Search(model, _Beams(encoded, layout, limits)),
         VocabularyInfo(architecture.text_vocab_size, UNK_ID, BOS_ID, EOS_ID, PAD_ID),

@@ -27,7 +27,13 @@ def write_hypotheses(path: Path, rows: Sequence[Row], hypotheses: Sequence[str])
     write_json_lines(
         path,
         [
-            {"hypothesis": text, "reference": row.text, "line": row.line, "audio": str(row.audio)}
+            {"hypothesis": text, "reference": row.text, "line": row.line} | _source(row)
             for row, text in zip(rows, hypotheses, strict=True)
         ],
     )
+
+
+def _source(row: Row) -> dict[str, object]:
+    if row.audio is None:
+        return {"audio": None, "source_text": row.source_text}
+    return {"audio": str(row.audio)} | ({"offset": row.span.start} if row.span.start else {})

@@ -12,6 +12,7 @@ from speech_finetune.data.batch import Batch, Targets
 from speech_finetune.errors import FinetuneError, abridged, first_line
 from speech_finetune.evaluation.decoding import decode
 from speech_finetune.evaluation.losses import LABEL_SMOOTHING, loss_sums
+from speech_finetune.model.unity import SourceIds
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,17 @@ def choose_device(name: str) -> torch.device:
 
 
 class Inference:
-    def __init__(self, source: ModelSource, device: torch.device, *, with_t2u: bool) -> None:
-        self._model = load_model(source).speech_path(with_t2u=with_t2u).to(device)
+    def __init__(
+        self,
+        source: ModelSource,
+        device: torch.device,
+        *,
+        with_speech: bool = True,
+        with_text: bool = False,
+        with_t2u: bool = False,
+    ) -> None:
+        parts = {"with_speech": with_speech, "with_text": with_text, "with_t2u": with_t2u}
+        self._model = load_model(source).path(**parts).to(device)
         self._text = source.vocabulary.text
         self._device = device
         self._cut_off: list[object] = []
@@ -41,22 +51,22 @@ class Inference:
             features=batch.features.to(self._device),
             text=self._move(batch.text),
             units=batch.units and self._move(batch.units),
+            source_texts=self._move_texts(batch.source_texts),
         )
         return loss_sums(self._model, batch, LABEL_SMOOTHING)
 
     def translate(
         self,
-        features: Tensor,
-        frames: list[int],
+        sources: tuple[Tensor, list[int], SourceIds | None],
         languages: Sequence[str],
         names: Sequence[object],
         beam_size: int,
     ) -> list[str]:
         """`names` are for `warn_of_cuts`."""
         prompts = [self._text.prompt(language) for language in languages]
-        decoded = decode(
-            self._model, features.to(self._device), frames, prompts, beam_size=beam_size
-        )
+        features, frames, texts = sources
+        features, texts = features.to(self._device), self._move_texts(texts)
+        decoded = decode(self._model, features, frames, prompts, beam_size=beam_size, texts=texts)
         self._cut_off += [name for name, out in zip(names, decoded, strict=True) if out.is_cut_off]
         return [self._text.decode(out.ids) for out in decoded]
 
@@ -67,6 +77,9 @@ class Inference:
                 len(self._cut_off),
                 abridged(self._cut_off, 5),
             )
+
+    def _move_texts(self, texts: SourceIds | None) -> SourceIds | None:
+        return texts and texts._replace(ids=texts.ids.to(self._device))
 
     def _move(self, targets: Targets) -> Targets:
         return targets._replace(

@@ -28,7 +28,7 @@ def text_states(model: UnitY, encoded: Sequences, text: Sequences) -> Sequences:
 
 def loss_sums(model: UnitY, batch: Batch, smoothing: float, *, with_text: bool = True) -> Tensor:
     """Return the summed text loss and unit loss. One that does not apply is 0."""
-    encoded = model.encode_packed(batch.features, batch.frames)
+    encoded = model.encode_sources(batch.features, batch.frames, batch.source_texts)
     states = text_states(model, encoded, packed_inputs(batch.text.inputs, batch.text.lengths))
     return loss_sums_from(model, states, batch, smoothing, with_text=with_text)
 

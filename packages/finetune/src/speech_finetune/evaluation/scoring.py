@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from speech_finetune.checkpoint.source import ModelSource
-from speech_finetune.data.check import check_rows
+from speech_finetune.data.check import check_rows, require_mode
 from speech_finetune.data.dataset import BatchDataset
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.data.sampler import BatchLimits, evaluation_draws
@@ -13,7 +13,9 @@ from speech_finetune.evaluation.hypotheses import check_destination, write_hypot
 from speech_finetune.evaluation.inference import Inference, choose_device
 from speech_finetune.evaluation.losses import LossTotals
 from speech_finetune.evaluation.metrics import text_scores
+from speech_finetune.modes import Mode
 from speech_finetune.progress import progress_bar
+from speech_finetune.reading import Reading
 from speech_finetune.results import Scores
 
 
@@ -26,15 +28,26 @@ def score(
     loss_only: bool,
     device: str,
     hypotheses_file: Path | None,
+    mode: Mode | None = None,
+    reading: Reading | None = None,
 ) -> Scores:
     chosen_device = choose_device(device)
     if hypotheses_file is not None:
         check_destination(hypotheses_file)
-    listed = read_manifest(manifest, with_units=source.architecture.has_unit_loss)
-    corpus = check_rows(listed, source.architecture, source.vocabulary)
+    if mode:
+        require_mode(source.architecture, mode, source.name)
+    with_units = mode.trains_units if mode else source.architecture.has_unit_loss
+    listed = read_manifest(manifest, with_units=with_units, mode=mode, reading=reading)
+    corpus = check_rows(listed, source.architecture, source.vocabulary, mode)
     corpus.report()
     examples, lengths = corpus.examples, corpus.examples.lengths
-    model = Inference(source, chosen_device, with_t2u=bool(lengths.units.any()))
+    model = Inference(
+        source,
+        chosen_device,
+        with_speech=bool(corpus.clips),
+        with_text=bool(corpus.texts),
+        with_t2u=bool(lengths.units.any()),
+    )
 
     dataset, totals = BatchDataset(examples), LossTotals()
     hypotheses = [""] * len(examples)
@@ -43,10 +56,11 @@ def score(
             batch = dataset[draw]
             totals.add(batch, model.losses(batch))
             if not loss_only:
-                languages = [examples[index].row.language for index in draw.indices]
-                names = [f"line {line}" for line in batch.lines]
-                texts = model.translate(batch.features, batch.frames, languages, names, beam_size)
-                for index, text in zip(draw.indices, texts, strict=True):
+                languages = [examples[index].row.language for index in batch.draw.indices]
+                names = [f"line {line}" for _, line in batch.places]
+                sources = batch.features, batch.frames, batch.source_texts
+                texts = model.translate(sources, languages, names, beam_size)
+                for index, text in zip(batch.draw.indices, texts, strict=True):
                     hypotheses[index] = text
             progress.update(len(draw.indices))
     model.warn_of_cuts()

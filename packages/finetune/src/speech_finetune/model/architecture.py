@@ -5,6 +5,8 @@ from typing import Literal
 
 FBANK_BINS = 80
 FRAMES_PER_POSITION = 2
+FIRST_POSITIONS = {"meta": 2, "transformers": 1}
+"""Where each library starts to count the positions of a text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +42,7 @@ class Architecture:
 
     text_vocab_size: int = 256102
     text_max_seq_len: int = 1024
-    text_first_position: int = 2
-    """2 in Meta's code, 1 in transformers."""
+    text_first_position: int = FIRST_POSITIONS["meta"]
     text_encoder_layers: int = 24
     text_decoder_layers: int = 24
     text_encoder_heads: int = 16

@@ -1,6 +1,7 @@
 """Low-rank adapters, which learn beside weights that stay frozen."""
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ def is_adapter(name: str) -> bool:
 
 @torch.no_grad()
 def merge(state: Mapping[str, Tensor], adapters: Mapping[str, Tensor], scale: float) -> None:
-    """Add the adapters to the weights of `state`, in place."""
-    for layer in {name.rpartition(".")[0] for name in adapters}:
+    """Add the adapters to the weights of `state`, in place. Whole tensors replace its own."""
+    for layer in {name.rpartition(".")[0] for name in adapters if is_adapter(name)}:
         state[f"{layer}.weight"].addmm_(adapters[layer + _UP], adapters[layer + _DOWN], alpha=scale)
+    for name in filterfalse(is_adapter, adapters):
+        state[name].copy_(adapters[name].view_as(state[name]))

@@ -1,7 +1,9 @@
 """The whole model."""
 
 import copy
+from typing import NamedTuple
 
+import torch
 from fairseq2.nn import BatchLayout, IncrementalStateBag
 from torch import Tensor, nn
 
@@ -16,14 +18,16 @@ from speech_finetune.model.t2u import AutoregressiveT2U
 from speech_finetune.vocab import text
 
 SPEECH_ENCODER_PARTS = ("speech_encoder_frontend", "speech_encoder")
-SPEECH_TO_TEXT_PARTS = (
-    *SPEECH_ENCODER_PARTS,
-    "text_decoder_frontend",
-    "text_decoder",
-    "final_proj",
-)
+TEXT_ENCODER_PARTS = ("text_encoder_frontend", "text_encoder")
+TEXT_DECODER_PARTS = ("text_decoder_frontend", "text_decoder", "final_proj")
+SPEECH_TO_TEXT_PARTS = (*SPEECH_ENCODER_PARTS, *TEXT_DECODER_PARTS)
 T2U_PART = "t2u_model"
-TEXT_ENCODER_PART = "text_encoder"
+
+
+class SourceIds(NamedTuple):
+    ids: Tensor
+    """Packed."""
+    lengths: list[int]
 
 
 class UnitY(nn.Module):
@@ -81,9 +85,25 @@ class UnitY(nn.Module):
         seqs, layout = self.speech_encoder(*self.embed_speech(features, frames))
         return seqs, layout
 
-    def encode_speech(self, features: Tensor, frames: list[int]) -> tuple[Tensor, BatchLayout]:
-        """The same, padded for decoding."""
-        seqs, layout = self.encode_packed(features, frames)
+    def encode_sources(
+        self, features: Tensor, frames: list[int], texts: SourceIds | None = None
+    ) -> tuple[Tensor, Packed]:
+        """The recordings, and after them the texts."""
+        if texts is None:
+            return self.encode_packed(features, frames)
+        layout = Packed(texts.lengths, texts.ids.device)
+        seqs = self.encode_text(texts.ids, layout)
+        if not frames:
+            return seqs, layout
+        speech, first = self.encode_packed(features, frames)
+        lengths = [*first.seq_lens, *texts.lengths]
+        return torch.cat([speech, seqs.to(speech.dtype)]), Packed(lengths, seqs.device)
+
+    def encode_padded(
+        self, features: Tensor, frames: list[int], texts: SourceIds | None = None
+    ) -> tuple[Tensor, BatchLayout]:
+        """The same, for decoding."""
+        seqs, layout = self.encode_sources(features, frames, texts)
         padded = layout.pad(seqs)
         return padded, BatchLayout.of(padded, list(layout.seq_lens))
 
@@ -108,12 +128,13 @@ class UnitY(nn.Module):
         lists = (part for part in self.modules() if isinstance(part, nn.ModuleList))
         return [layer for layers in lists for layer in layers]
 
-    def speech_path(self, *, with_t2u: bool) -> "UnitY":
-        """The parts that speech passes through, sharing their weights with this model.
+    def path(self, *, with_speech: bool = True, with_text: bool = False, with_t2u: bool) -> "UnitY":
+        """The text decoder, and those encoders that are needed. They share this model's weights.
 
         Moving the result to a GPU leaves the other parts behind.
         """
-        parts = (*SPEECH_TO_TEXT_PARTS, T2U_PART) if with_t2u else SPEECH_TO_TEXT_PARTS
+        parts = SPEECH_ENCODER_PARTS * with_speech + TEXT_ENCODER_PARTS * with_text
+        parts += TEXT_DECODER_PARTS + (T2U_PART,) * with_t2u
         path = copy.copy(self)
         path._modules = {name: self._modules[name] for name in parts}
         return path

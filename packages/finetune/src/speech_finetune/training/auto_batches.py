@@ -66,7 +66,7 @@ def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
 
 
 def _measure(trainer: Trainer, plan: Plan) -> Profile:
-    config, examples = plan.config, plan.training.examples
+    config, examples = plan.config, plan.examples
     frames, texts, units = lengths = examples.lengths
     seconds, outputs = _inputs_and_outputs(lengths, config.mode)
     durations = min(max(1, len(examples) // _CLIPS_PER_DURATION), _MOST_DURATIONS)
@@ -79,7 +79,7 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
 
     def build() -> WorstCaseModule:
         model = starting_model(plan.source)
-        module = WorstCaseModule(model, config, longest_text)
+        module = WorstCaseModule(model, config, longest_text, plan.needs)
         vars(module)["_whole_model"] = model  # The run keeps the unused parts too, on the CPU.
         return module
 
@@ -121,7 +121,7 @@ def _inputs_and_outputs(lengths: Lengths, mode: Mode) -> tuple[list[float], list
 
 
 def _caps(bins: list[Any], plan: Plan, batches_in_update: int) -> list[int]:
-    examples, frames = plan.training.examples, plan.config.data.max_batch_frames
+    examples, frames = plan.examples, plan.config.data.max_batch_frames
     cap = len(examples) // (_FEWEST_UPDATES_IN_EPOCH * batches_in_update)
     cap = min(max(cap, _SMALLEST_CAP), _LARGEST_CAP, len(examples))
     if frames is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from speech_finetune.checkpoint import adapter
 from speech_finetune.checkpoint.folder import WEIGHTS, save_folder, save_weights
@@ -13,7 +13,6 @@ from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model, open_model
 from speech_finetune.checkpoint.tensors import read_notes, release_pages
 from speech_finetune.files import remove_at_once
-from speech_finetune.model import lora
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.heap import trim
 from speech_finetune.training.ranks import on_first_rank
@@ -76,9 +75,10 @@ class BestModel:
 class BestAdapters(BestModel):
     """Under LoRA, only the adapters are saved until the run ends."""
 
-    def __init__(self, *arguments: Any, scale: float) -> None:
+    def __init__(self, *arguments: Any, scale: float, module: nn.Module) -> None:
         """The model must still have the weights that it was loaded with."""
         super().__init__(*arguments)
+        self._trained = [name for name, p in module.named_parameters() if p.requires_grad]
         self._config = adapter.describe(self._source, self._model, scale)
         if self._trainer.is_global_zero and self._folder.adapter.exists():
             adapter.follow_base(self._folder.adapter, self._config)
@@ -95,9 +95,7 @@ class BestAdapters(BestModel):
 
     def _state(self) -> dict[str, Tensor]:
         state = float32_state_dict(self._trainer.lightning_module, self._trainer.optimizers)
-        return {
-            name.removeprefix("model."): t for name, t in state.items() if lora.is_adapter(name)
-        }
+        return {name.removeprefix("model."): state[name] for name in self._trained}
 
     def _write(self, state: dict[str, Tensor], notes: dict[str, str]) -> None:
         remove_at_once(self._folder.model)  # It was merged from the adapters that these replace.

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
@@ -13,9 +12,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from speech_finetune.checkpoint.adapter import fingerprint
-from speech_finetune.checkpoint.tensors import read_weight_file
+from speech_finetune.checkpoint.tensors import read_weight_file, write_torch_file
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import atomic_path, require_known_format
+from speech_finetune.files import require_known_format
 from speech_finetune.training import position
 from speech_finetune.training.config import is_on
 from speech_finetune.training.history import History
@@ -40,13 +39,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         try:
-            with atomic_path(Path(path)) as scratch, scratch.open("wb") as file:
-                try:
-                    torch.save(checkpoint, file)
-                except RuntimeError as error:
-                    # torch reports a full disk as a fault of its zip writer.
-                    cause = error.__context__
-                    raise cause if isinstance(cause, OSError) else OSError(str(error)) from None
+            write_torch_file(Path(path), checkpoint)
         except FinetuneError as error:
             self._failure = error  # The other ranks are waiting for this one to return.
 

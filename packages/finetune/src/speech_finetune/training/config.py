@@ -6,8 +6,9 @@ from typing import Any
 
 from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.evaluation.losses import LABEL_SMOOTHING
-from speech_finetune.model.architecture import FBANK_BINS
+from speech_finetune.model.architecture import FBANK_BINS, FIRST_POSITIONS
 from speech_finetune.modes import Mode
+from speech_finetune.reading import MAX_SECONDS
 from speech_oomptimizer import OomptimizerError, parse_bytes
 
 
@@ -16,6 +17,11 @@ class ModelConfig:
     dropout: float | None = None
     width: int | None = None
     mup_base_width: int | None = None
+    speech_encoder: str | None = None
+    speech_encoder_layers: int | None = None
+    new_languages: dict[str, str] = field(default_factory=dict)
+    new_characters: bool = False
+    text_positions: str | None = None
     freeze: list[str] = field(default_factory=list)
     activation_checkpointing: bool | None = None
     compile: bool = False
@@ -40,7 +46,8 @@ class DataConfig:
     batch_size: int | str = 5
     max_batch_frames: int | None = None
     memory_limit: int | str | None = None
-    max_seconds: float = 30.0
+    max_seconds: float = MAX_SECONDS
+    weights: list[float] = field(default_factory=list)
     num_workers: int | None = None
     cache_size: int | str = "2GiB"
 
@@ -87,6 +94,12 @@ MAX_BATCH_FRAMES = 7000
 EPOCHS = 10
 EPOCHS_FROM_SCRATCH = 25
 _LORA_RATE = 1e-4
+_WITH_PRETRAINED_ENCODER = {
+    "data.batch_size": 16,
+    "optim.lr": 1e-4,
+    "optim.warmup_steps": 30,
+    "optim.weight_decay": 0.01,
+}
 
 
 def is_on(config: RunConfig, feature: str) -> bool:
@@ -102,6 +115,10 @@ def fill_dependent_defaults(config: RunConfig, given: Collection[str]) -> None:
         config.model.activation_checkpointing = bool(config.lora.rank)
     if config.lora.rank and "optim.lr" not in given:
         config.optim.lr = _LORA_RATE
+    for key, value in _WITH_PRETRAINED_ENCODER.items():
+        if config.model.speech_encoder and key not in given:
+            section, name = key.split(".")
+            setattr(getattr(config, section), name, value)
     if "spec_augment.enabled" not in given:
         # In TEXT_TO_SPEECH it would only blur the input of parts that cannot learn from it.
         config.spec_augment.enabled = config.mode.trains_text
@@ -143,6 +160,8 @@ RULES: dict[str, Rule] = {
     "model.dropout": _SHARE,
     "model.width": _WIDTH,
     "model.mup_base_width": _WIDTH,
+    "model.speech_encoder_layers": _POSITIVE,
+    "model.text_positions": (" or ".join(FIRST_POSITIONS), lambda value: value in FIRST_POSITIONS),
     "lora.rank": ("from 1 to 1024, or 0 for no LoRA", lambda value: 0 <= value <= 1024),
     "lora.alpha": _POSITIVE,
     "lora.dropout": _SHARE,
@@ -158,6 +177,10 @@ RULES: dict[str, Rule] = {
     "data.memory_limit": ("an amount such as 16GiB", _is_memory),
     "data.max_batch_frames": _POSITIVE,
     "data.max_seconds": _POSITIVE,
+    "data.weights": (
+        "a list of numbers above 0 and up to 1000",
+        lambda value: all(0 < weight <= 1000 for weight in value),
+    ),
     "data.num_workers": _NOT_NEGATIVE,
     "spec_augment.frequency_masks": _NOT_NEGATIVE,
     "spec_augment.frequency_width": (f"0 to {FBANK_BINS}", lambda value: 0 <= value <= FBANK_BINS),

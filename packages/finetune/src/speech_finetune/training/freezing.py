@@ -1,16 +1,29 @@
 """Which parts of a model learn."""
 
+from typing import NamedTuple
+
 from fairseq2.nn import Projection
 from torch import nn
 
+from speech_finetune.checkpoint.assembly import TEXT_TABLES
 from speech_finetune.errors import FinetuneError, raise_all, suggestion
 from speech_finetune.model import lora
 from speech_finetune.model.recomputing import batch_norms
-from speech_finetune.model.unity import SPEECH_TO_TEXT_PARTS, UnitY
+from speech_finetune.model.unity import SPEECH_TO_TEXT_PARTS, TEXT_ENCODER_PARTS, UnitY
+from speech_finetune.modes import Mode
 from speech_finetune.training.config import LoraConfig, RunConfig
 
 
-def trained_path(model: UnitY, config: RunConfig) -> tuple[UnitY, list[nn.Module]]:
+class Needs(NamedTuple):
+    """What a run's data asks of the model, beyond its mode."""
+
+    speech: bool = True
+    text: bool = False
+    """Whether any row has a text as its source."""
+    new_rows: bool = False
+
+
+def trained_path(model: UnitY, config: RunConfig, needs: Needs) -> tuple[UnitY, list[nn.Module]]:
     """Return the parts that the mode runs, and those among them that it has frozen.
 
     A name is a whole module or parameter, so `layers.1` leaves `layers.10` alone.
@@ -27,13 +40,26 @@ def trained_path(model: UnitY, config: RunConfig) -> tuple[UnitY, list[nn.Module
         ]
     )
     if not mode.trains_text:
-        names += SPEECH_TO_TEXT_PARTS
-    path = model.speech_path(with_t2u=mode.trains_units)
+        names += SPEECH_TO_TEXT_PARTS + TEXT_ENCODER_PARTS
+    is_text_only = mode is Mode.TEXT_TO_TEXT
+    path = model.path(
+        with_speech=needs.speech and not is_text_only,
+        with_text=needs.text or is_text_only,
+        with_t2u=mode.trains_units,
+    )
     frozen = [part for name, part in _parts(path).items() if name in names]
     for part in frozen:
         part.requires_grad_(False)
+    tables = [p for name, p in _parts(path).items() if name in TEXT_TABLES and needs.new_rows]
+    if not all(table.requires_grad for table in tables):
+        raise FinetuneError(
+            "New languages and characters are learned in the text tables, which this run freezes. "
+            "Use a mode that trains text, and take the tables out of model.freeze."
+        )
     if config.lora.rank:
         _add_adapters(path, config.lora)
+        for table in tables:
+            table.requires_grad_()
         frozen += batch_norms(path)
     if not any(parameter.requires_grad for parameter in path.parameters()):
         raise FinetuneError(f"model.freeze leaves {mode.value} nothing to train. Freeze less.")

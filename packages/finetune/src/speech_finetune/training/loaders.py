@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from speech_finetune.data.augmentation import SpecAugment
 from speech_finetune.data.batch import Batch
 from speech_finetune.data.cache import Cache
-from speech_finetune.data.corpus import Corpus
 from speech_finetune.data.dataset import BatchDataset
+from speech_finetune.data.example import Examples
 from speech_finetune.data.sampler import (
     BatchLimits,
     Draw,
@@ -37,7 +37,7 @@ class Loaders:
     def __init__(
         self, trainer: Trainer, plan: Plan, profile: Profile | None, module: FinetuneModule
     ) -> None:
-        config, training, evaluation = plan.config, plan.training, plan.evaluation
+        config, training, evaluation = plan.config, plan.examples, plan.evaluation.examples
         self._on_gpu = trainer.strategy.root_device.type == "cuda"
         if config.data.num_workers is None:
             # On a CPU, workers would only take cores from the model.
@@ -49,27 +49,27 @@ class Loaders:
             self._room = min(self._room, profile.budget_bytes // _BUDGET_PER_CACHES)
         # Sharded layers must be run by every rank, whatever each has cached.
         is_sharded = isinstance(trainer.strategy, ShardedStrategy)
-        self._frozen_model = module.model if is_frozen(module.model) and not is_sharded else None
+        is_cached = not (is_sharded or plan.needs.text) and is_frozen(module.model)
+        self._frozen_model = module.model if is_cached else None
 
-        def grouping(corpus: Corpus) -> Grouping:
+        def grouping(examples: Examples) -> Grouping:
             if profile:
-                return buckets_of(profile, corpus.examples.lengths, config.mode)
+                return buckets_of(profile, examples.lengths, config.mode)
             return BatchLimits(int(config.data.batch_size), config.data.max_batch_frames)
 
         rank, world_size = trainer.global_rank, trainer.world_size
-        draws = evaluation_draws(
-            evaluation.examples.lengths, grouping(evaluation), rank, world_size
-        )
+        draws = evaluation_draws(evaluation.lengths, grouping(evaluation), rank, world_size)
         share = self._room // _CACHES_PER_EVALUATION_CACHE
         self.evaluation, module.evaluation_outputs = self._loader(evaluation, draws, None, share)
         sampler = TrainingSampler(
-            training.examples.lengths,
+            training.lengths,
             grouping(training),
             seed=config.seed,
             accumulation=trainer.accumulate_grad_batches,
             rank=rank,
             world_size=world_size,
             next_update=lambda: trainer.global_step,
+            portions=plan.portions,
         )
         self.updates_per_epoch = sampler.updates_per_epoch
         augmentation = config.spec_augment if config.spec_augment.enabled else None
@@ -78,17 +78,21 @@ class Loaders:
         )
 
     def _loader(
-        self, corpus: Corpus, draws: Iterable[Draw], augmentation: SpecAugment | None, budget: int
+        self,
+        examples: Examples,
+        draws: Iterable[Draw],
+        augmentation: SpecAugment | None,
+        budget: int,
     ) -> tuple[DataLoader[Batch], FrozenOutputs | None]:
-        lengths, frozen = corpus.examples.lengths, None
+        lengths, frozen = examples.lengths, None
         order = np.argsort(lengths.frames, kind="stable")
         if self._frozen_model is not None and augmentation is None:
             frozen = FrozenOutputs(self._frozen_model, lengths, order, budget)
             cache = frozen.cache
-            dataset = BatchDataset(corpus.examples, frozen_outputs=cache)
+            dataset = BatchDataset(examples, frozen_outputs=cache)
         else:
             cache = Cache(lengths.frames, FBANK_BINS, order, budget)
-            dataset = BatchDataset(corpus.examples, augmentation, features=cache)
+            dataset = BatchDataset(examples, augmentation, features=cache)
         self._room -= cache.nbytes
         loader = DataLoader(
             dataset,

@@ -17,7 +17,7 @@ from speech_finetune.evaluation.losses import LossTotals, loss_sums, loss_sums_f
 from speech_finetune.model.recomputing import batch_norms, statistics_spared, wrap_layer
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.config import RunConfig
-from speech_finetune.training.freezing import trained_path
+from speech_finetune.training.freezing import Needs, trained_path
 from speech_finetune.training.frozen_outputs import FrozenOutputs
 from speech_finetune.training.mup import trained_groups
 from speech_finetune.training.schedule import build_schedule
@@ -29,9 +29,9 @@ from speech_precision import MegatronO2Precision, make_optimizer
 class FinetuneModule(LightningModule):
     """Holds only the parts that the mode runs, so the others take no room on the device."""
 
-    def __init__(self, model: UnitY, config: RunConfig) -> None:
+    def __init__(self, model: UnitY, config: RunConfig, needs: Needs | None = None) -> None:
         super().__init__()
-        self.model, self._frozen = trained_path(model, config)
+        self.model, self._frozen = trained_path(model, config, needs or Needs())
         self.config = config
         if config.model.activation_checkpointing or config.model.compile:
             for layer in self.model.layers():
@@ -101,7 +101,7 @@ class FinetuneModule(LightningModule):
         self.skipping.before_batch()
         text, units = self(batch, self.training_outputs)
         text_tokens, unit_tokens = draw.update_tokens
-        loss = self.skipping.watch(text / text_tokens + units / max(1, unit_tokens), batch.lines)
+        loss = self.skipping.watch(text / text_tokens + units / max(1, unit_tokens), batch.places)
         # Lightning averages over an update's batches and ranks, but these shares must add up.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 

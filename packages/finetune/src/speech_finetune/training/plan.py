@@ -2,38 +2,64 @@
 
 import logging
 import shutil
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from speech_finetune.checkpoint import scratch
 from speech_finetune.checkpoint.assembly import empty_model
 from speech_finetune.checkpoint.source import ModelSource
-from speech_finetune.checkpoint.store import open_model
-from speech_finetune.data.check import check_rows
+from speech_finetune.data.check import check_rows, require_mode, require_units
 from speech_finetune.data.corpus import Corpus
-from speech_finetune.data.example import Rows
+from speech_finetune.data.example import Examples, Rows
+from speech_finetune.data.formats.splits import TRAINING, VALIDATION
 from speech_finetune.data.manifest import read_manifest
+from speech_finetune.data.sampler import Portion
 from speech_finetune.errors import FinetuneError
-from speech_finetune.model.architecture import Architecture
-from speech_finetune.modes import Mode
+from speech_finetune.reading import Reading
 from speech_finetune.training.config import RunConfig, is_on
-from speech_finetune.training.freezing import trained_path
-from speech_finetune.training.mup import with_widths
+from speech_finetune.training.freezing import Needs, trained_path
 from speech_finetune.training.run_folder import BATCHES_IN_UPDATE
+from speech_finetune.training.starting_point import open_start
 from speech_oomptimizer import parse_bytes
 
 log = logging.getLogger(__name__)
+
+
+class Inputs(NamedTuple):
+    model: str
+    weights: Path | None
+    training: Sequence[Path]
+    evaluation: Path
+    reading: Reading
 
 
 @dataclass(frozen=True)
 class Plan:
     config: RunConfig
     source: ModelSource
-    training: Corpus
+    training: Sequence[Corpus]
     evaluation: Corpus
     model_bytes: int
     checkpoint_bytes: int
+
+    @property
+    def examples(self) -> Examples:
+        """Those of all the training files."""
+        return self.training[0].examples
+
+    @property
+    def portions(self) -> list[Portion]:
+        return list(map(Portion, accumulate(map(len, self.training)), self.config.data.weights))
+
+    @property
+    def needs(self) -> Needs:
+        corpora = *self.training, self.evaluation
+        speech, text = any(one.clips for one in corpora), any(one.texts for one in corpora)
+        return Needs(speech, text, new_rows=bool(self.source.additions))
 
     def fixed(self, world_size: int) -> dict[str, Any]:
         """What a resumed run must share with its start. Files may move, so content counts."""
@@ -56,13 +82,14 @@ class Plan:
             "seed": config.seed,
             **settings,
             "data.batch_size": config.data.batch_size,
+            "data.weights": config.data.weights,
             "data.max_batch_frames": config.data.max_batch_frames,
             **({} if config.data.fixed_batch_size else profiled),
             BATCHES_IN_UPDATE: config.trainer["accumulate_grad_batches"] * world_size,
             "the model": f"{architecture.version} with {self.model_bytes} bytes",
             "the first text position": architecture.text_first_position,
-            "the training data": _digest(self.training),
-            "the evaluation data": _digest(self.evaluation),
+            "the training data": _digest(self.examples),
+            "the evaluation data": _digest(self.evaluation.examples),
         }
 
     def warn_of_little_room(self, out: Path) -> None:
@@ -78,65 +105,55 @@ class Plan:
             )
 
 
-def make_plan(
-    config: RunConfig, model: str, weights: Path | None, training: Path, evaluation: Path
-) -> Plan:
-    mode = config.mode
+def make_plan(config: RunConfig, inputs: Inputs) -> Plan:
+    mode, model = config.mode, inputs.model
     if config.lora.rank and model in scratch.ARCHITECTURES:
         raise FinetuneError(
             f"lora.rank is set, but {model} has no trained weights to adapt. Leave it out."
         )
-    training_rows = read_manifest(training, with_units=mode.trains_units)
-    evaluation_rows = read_manifest(evaluation, with_units=mode.trains_units)
-    source = with_widths(_open(model, weights, training_rows), config.model)
-    require_mode(source.architecture, mode, model)
-    if config.model.dropout is not None:
-        source = replace(
-            source, architecture=source.architecture.with_dropout(config.model.dropout)
+    if config.data.weights and len(config.data.weights) != len(inputs.training):
+        raise FinetuneError(
+            f"data.weights has {len(config.data.weights)} entries, and there are "
+            f"{len(inputs.training)} training file(s). Give one for each --train."
         )
+    read = partial(read_manifest, with_units=mode.trains_units, mode=mode, reading=inputs.reading)
+    training_rows = [read(path, use=TRAINING) for path in inputs.training]
+    evaluation_rows = read(inputs.evaluation, use=VALIDATION)
+    source = open_start(model, inputs.weights, config.model, training_rows)
+    require_mode(source.architecture, mode, model)
 
     skeleton = empty_model(source.architecture)
     model_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
-    path, _ = trained_path(skeleton, config)
-    corpora = []
-    for rows in training_rows, evaluation_rows:
-        corpus = check_rows(
-            rows, source.architecture, source.vocabulary, mode, config.data.max_seconds
-        )
-        corpus.report()
-        corpora.append(corpus)
-    return Plan(
+    path, _ = trained_path(skeleton, config, Needs(new_rows=bool(source.additions)))
+    training, [evaluation] = (
+        _checked(files, source, config) for files in (training_rows, [evaluation_rows])
+    )
+    plan = Plan(
         config,
         source,
-        training=corpora[0],
-        evaluation=corpora[1],
+        training,
+        evaluation,
         model_bytes=model_bytes,
         # AdamW keeps two more numbers for each that it trains.
         checkpoint_bytes=sum(3 * p.nbytes for p in path.parameters() if p.requires_grad),
     )
-
-
-def _open(model: str, weights: Path | None, rows: Rows) -> ModelSource:
-    if model not in scratch.ARCHITECTURES or weights is not None:
-        return open_model(model, weights)
-    texts = scratch.sample_texts((row.text for row in rows), len(rows))
-    if not texts:
-        raise FinetuneError(f"{rows.manifest}: every target.text is empty. Fill them in.")
-    return scratch.create_source(model, texts, (row.language for row in rows))
-
-
-def require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
-    if mode.trains_units and not architecture.has_unit_loss:
-        reason = (
-            "training the text-to-unit part of a v2 model is not supported yet"
-            if architecture.has_t2u
-            else "it has no text-to-unit part"
-        )
+    if plan.needs.speech and plan.needs.text and config.trainer.get("strategy") == "fsdp2":
         raise FinetuneError(
-            f"{model} cannot be trained in {mode.value}: {reason}. Use --mode SPEECH_TO_TEXT, "
-            "or a v1 model (seamlessM4T_medium, seamlessM4T_large or nano)."
+            "Under trainer.strategy=fsdp2 every batch must run the same layers, but some rows have "
+            "audio and others only text. Use trainer.strategy=ddp, or rows of one kind."
         )
+    return plan
 
 
-def _digest(corpus: Corpus) -> str:
-    return f"{len(corpus.examples)} clips ({corpus.examples.digest})"
+def _checked(files: Sequence[Rows], source: ModelSource, config: RunConfig) -> list[Corpus]:
+    limits = config.mode, config.data.max_seconds
+    corpora, examples = [], Examples()
+    for rows in files:
+        corpora.append(check_rows(rows, source.architecture, source.vocabulary, *limits, examples))
+        corpora[-1].report()
+    require_units(corpora, config.mode)
+    return corpora
+
+
+def _digest(examples: Examples) -> str:
+    return f"{len(examples)} clips ({examples.digest})"

@@ -7,14 +7,13 @@ from functools import partial
 from speech_finetune.checkpoint import scratch
 from speech_finetune.checkpoint.assembly import empty_model
 from speech_finetune.checkpoint.store import architecture_of
-from speech_finetune.data.check import longest_clip
+from speech_finetune.data.check import longest_clip, require_mode
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
 from speech_finetune.progress import progress_bar
 from speech_finetune.training.as_on_gpu import GpuLikeModule
 from speech_finetune.training.config import RunConfig
-from speech_finetune.training.plan import require_mode
 from speech_finetune.training.settings import READY_CONFIGS, read_settings
 from speech_oomptimizer import DoesNotFitError, OomptimizerError, parse_bytes, profile
 from speech_precision import resolve_trainer_cfg

@@ -32,7 +32,7 @@ from speech_finetune.training.history import History
 from speech_finetune.training.loaders import Loaders
 from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.mup import starting_model
-from speech_finetune.training.plan import Plan, make_plan
+from speech_finetune.training.plan import Inputs, Plan, make_plan
 from speech_finetune.training.products import is_mkl_slow, products_by_onednn
 from speech_finetune.training.progress_bar import ProgressBar
 from speech_finetune.training.recorder import Recorder
@@ -54,17 +54,14 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    model: str,
-    training: Path,
-    evaluation: Path,
+    inputs: Inputs,
     folder: RunFolder,
     *,
     mode: str | None,
-    weights: Path | None,
     config_file: Path | None,
     overrides: Mapping[str, Any] | Sequence[str],
 ) -> TrainResult:
-    from_scratch = model in scratch.ARCHITECTURES
+    from_scratch = inputs.model in scratch.ARCHITECTURES
     config = read_settings(default_config(from_scratch=from_scratch), config_file, overrides, mode)
     config.trainer = with_defaults(config.trainer, EPOCHS_FROM_SCRATCH if from_scratch else EPOCHS)
     with _tidy_lightning():
@@ -74,8 +71,8 @@ def run(
         # The other ranks may start after the first has filled the folder.
         if trainer.is_global_zero:
             folder.check()
-        plan = make_plan(config, model, weights, training, evaluation)
-        folder.require_spared([Path(plan.source.name), *filter(None, [weights])])
+        plan = make_plan(config, inputs)
+        folder.require_spared([Path(plan.source.name), *filter(None, [inputs.weights])])
         if folder.is_continued:
             _keep_size_of_updates(trainer, config, folder)
             folder.require_same_run(plan.fixed(trainer.world_size))
@@ -101,7 +98,7 @@ def _train(
         profile = _stored_profile(folder) if is_continued else measure_profile(trainer, plan)
     torch.manual_seed(config.seed)
     model = starting_model(plan.source)
-    module = FinetuneModule(model, config)
+    module = FinetuneModule(model, config, plan.needs)
     if trainer.strategy.root_device.type == "cpu":
         Trimming().watch(module.model.layers())
     loaders = Loaders(trainer, plan, profile, module)
@@ -119,7 +116,9 @@ def _train(
     history = History.read(folder.metrics) if resumes and folder.metrics.exists() else History()
     keeping = folder, model, plan.source, trainer, telemetry
     best = (
-        BestAdapters(*keeping, scale=config.lora.scale) if config.lora.rank else BestModel(*keeping)
+        BestAdapters(*keeping, scale=config.lora.scale, module=module)
+        if config.lora.rank
+        else BestModel(*keeping)
     )
     recorder = Recorder(
         module,
@@ -187,16 +186,16 @@ def _stored_profile(folder: RunFolder) -> Profile:
 
 
 def _describe(plan: Plan, folder: RunFolder) -> None:
-    inputs = {
-        "--model": plan.source.name,
-        "--weights": plan.source.overlay,
-        "--train": plan.training.manifest,
-        "--eval": plan.evaluation.manifest,
-    }
-    header = "".join(f"# {flag} {str(value)!r}\n" for flag, value in inputs.items() if value)
+    inputs = [
+        ("--model", plan.source.name),
+        ("--weights", plan.source.overlay),
+        *(("--train", corpus.manifest) for corpus in plan.training),
+        ("--eval", plan.evaluation.manifest),
+    ]
+    header = "".join(f"# {flag} {str(value)!r}\n" for flag, value in inputs if value)
     settings = yaml.safe_dump(as_plain_values(plan.config), sort_keys=False, allow_unicode=True)
     write_text(folder.config, header + settings)
-    corpora = plan.training, plan.evaluation
+    corpora = *plan.training, plan.evaluation
     if any(corpus.skipped or corpus.flawed for corpus in corpora):
         write_json_lines(folder.skipped, (row for corpus in corpora for row in corpus.remarks()))
         log.warning("%s lists every row that is skipped or used in part.", folder.skipped)

@@ -47,6 +47,7 @@ _NAMES_IN_M4T_FINETUNE = {
     "log_steps": "trainer.log_every_n_steps",
     "device": "trainer.accelerator",
 }
+_NEW_LANGUAGES = "model.new_languages"
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _TYPE_NAMES = {
     bool: "true or false",
@@ -140,12 +141,19 @@ def _apply(config: DictConfig, setting: _Setting) -> str | None:
         flag = " The model itself goes after --model." if key == "model" else ""
         example = next(known for known in KEYS if known.startswith(f"{key}."))
         return f"'{key}' is a group of settings. Set one of them, such as {example}.{flag}"
+    if key.startswith(f"{_NEW_LANGUAGES}."):
+        language = key.removeprefix(f"{_NEW_LANGUAGES}.")
+        key, value = _NEW_LANGUAGES, {**config.model.new_languages, language: value}
+    if key == _NEW_LANGUAGES and (value := _as_pairs(value)) is None:
+        return f"{key} needs a related language for each new one. Write it as {key}=ewe:fra."
     if key not in KEYS:
         return f"there is no setting '{key}'.{_hint(key)}"
     if key == "mode" and isinstance(value, str):
         value = value.upper()
     if key in ("model.freeze", "lora.targets") and isinstance(value, str):
         value = [name.strip() for name in value.split(",")]
+    if key == "data.weights" and isinstance(value, str):
+        value = value.split(",")
     if key == "data.batch_size" and isinstance(value, str):
         value = value.lower()
     # OmegaConf reads a quoted number only where it knows that nothing else is allowed.
@@ -157,6 +165,18 @@ def _apply(config: DictConfig, setting: _Setting) -> str | None:
     except (OmegaConfBaseException, RecursionError) as error:
         return f"{key} cannot be {value!r:.60} ({first_line(error)}). Correct it."
     return None
+
+
+def _as_pairs(value: Any) -> dict[str, str] | None:
+    """From a mapping, or from "new:related" as it is or however YAML has read it."""
+    if isinstance(value, Mapping):  # YAML reads Norwegian's code, no, as false.
+        pairs = ([part for part in pair if part is not None] for pair in value.items())
+        value = [":".join("no" if p is False else str(p) for p in pair) for pair in pairs]
+    listed = value.split(",") if isinstance(value, str) else value or []
+    if not isinstance(listed, list | tuple):
+        return None
+    parts = [[part.strip() for part in str(one).split(":")] for one in listed]
+    return dict(parts) if all(len(pair) == 2 and all(pair) for pair in parts) else None  # type: ignore[arg-type]
 
 
 def _hint(key: str) -> str:

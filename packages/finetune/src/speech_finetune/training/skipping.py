@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -19,11 +20,13 @@ log = logging.getLogger(__name__)
 MOST_IN_A_ROW = 5
 _MOST_LINES_NAMED = 100
 
+Places = list[tuple[str, int]]
+
 
 class _Update(NamedTuple):
     step: int
     is_faulty: HostCopy
-    batches: list[tuple[Tensor, list[int]]]
+    batches: list[tuple[Tensor, Places]]
     """This rank's losses, each with its manifest lines."""
 
 
@@ -33,7 +36,7 @@ class Skipping:
     def __init__(self, model: nn.Module) -> None:
         self._norms = [norm for norm in batch_norms(model) if norm.training]
         self._statistics: list[Tensor] | None = None
-        self._batches: list[tuple[Tensor, list[int]]] = []
+        self._batches: list[tuple[Tensor, Places]] = []
         self._unread: deque[_Update] = deque()
         self.in_a_row = 0
 
@@ -41,9 +44,9 @@ class Skipping:
         if self._statistics is None:
             self._statistics = [buffer.clone() for buffer in self._buffers()]
 
-    def watch(self, loss: Tensor, lines: list[int]) -> Tensor:
+    def watch(self, loss: Tensor, places: Places) -> Tensor:
         """The loss, such that if it is not finite, neither are the gradients on any rank."""
-        self._batches.append((loss.detach(), lines))
+        self._batches.append((loss.detach(), places))
         return loss * (1 + 0 * loss.detach())
 
     def judge(self, trainer: Trainer, optimizer: Optimizer, norm: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,11 +94,12 @@ def has_scaler(trainer: Trainer) -> bool:
 
 
 def _fault(trainer: Trainer, update: _Update) -> str:
-    own = [(bool(loss.isfinite()), lines) for loss, lines in update.batches]
+    own = [(bool(loss.isfinite()), places) for loss, places in update.batches]
     batches = [batch for rank in gather(trainer, own) for batch in rank]
     culprits = [batch for batch in batches if not batch[0]]
-    lines = sorted(line for _, lines in culprits or batches for line in lines)
-    return (
-        f"the {'loss' if culprits else 'gradient'} is not finite on line "
-        f"{abridged(lines, _MOST_LINES_NAMED)} of the training manifest"
+    rows = sorted(place for _, places in culprits or batches for place in places)
+    where = " and ".join(
+        f"line {abridged([line for _, line in places], _MOST_LINES_NAMED)} of {manifest}"
+        for manifest, places in groupby(rows, key=lambda place: place[0])
     )
+    return f"the {'loss' if culprits else 'gradient'} is not finite on {where}"

@@ -23,7 +23,7 @@ def _count(batch: Batch) -> BatchCounts:
     if batch.draw.is_filler:
         return BatchCounts(0)
     return BatchCounts(
-        samples=len(batch.lines),
+        samples=len(batch.places),
         audio_seconds=batch.seconds,
         padding_seconds=0.0,  # The model packs its batches.
         tokens=len(batch.text.labels) + (len(batch.units.labels) if batch.units else 0),

@@ -11,17 +11,17 @@ from torch.optim import Optimizer
 
 from speech_finetune.checkpoint.store import architecture_of
 from speech_finetune.data.batch import Batch, collate
-from speech_finetune.data.example import Example, Row
+from speech_finetune.data.check import require_mode
+from speech_finetune.data.example import FRAMES_PER_SOURCE_ID, Example, Row
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.data.sampler import Draw
-from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION
 from speech_finetune.model.unity import UnitY
 from speech_finetune.modes import Mode
 from speech_finetune.training.config import ModelConfig, RunConfig
+from speech_finetune.training.freezing import Needs
 from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.mup import with_shapes
-from speech_finetune.training.plan import require_mode
 from speech_finetune.training.skipping import Skipping
 from speech_oomptimizer import FeatureFrames, LabelsType, NeuralType
 
@@ -52,9 +52,13 @@ class WorstCaseModule(FinetuneModule):
     """
 
     def __init__(
-        self, model: UnitY, config: RunConfig, text_length: TextLength = usual_text_length
+        self,
+        model: UnitY,
+        config: RunConfig,
+        text_length: TextLength = usual_text_length,
+        needs: Needs | None = None,
     ) -> None:
-        super().__init__(model, config)
+        super().__init__(model, config, needs)
         self.skipping = _NeverSkipping(self.model)
         self._text_length = text_length
 
@@ -75,26 +79,26 @@ class WorstCaseModule(FinetuneModule):
 
     def _batch(self, features: Tensor, output: Tensor) -> Batch:
         (rows, frames, _), length = features.shape, output.size(1)
-        architecture = self.model.architecture
         text = self._text_length(frames, length) if self.config.mode.trains_units else length
         text_ids = [_ANY_ID] * max(_FEWEST_IDS, text)
         unit_ids = [_ANY_ID] * max(_FEWEST_IDS, length) if self.config.mode.trains_units else None
-        examples = [Example(_NOWHERE, frames, text_ids, unit_ids)] * rows
         draw = Draw([0] * rows, update_tokens=(1, 1), seed=0)
+        if not hasattr(self.model, "speech_encoder"):
+            source_ids = [_ANY_ID] * -(-frames // FRAMES_PER_SOURCE_ID)
+            return collate([Example(_NOWHERE, 0, text_ids, unit_ids, source_ids)] * rows, [], draw)
+        examples = [Example(_NOWHERE, frames, text_ids, unit_ids)] * rows
         batch = collate(examples, [torch.empty(0, FBANK_BINS)] * rows, draw)
         batch = batch._replace(features=features, frames=[frames] * rows)
         # Padding costs masks and copies, which rows of one length would not show.
-        shorter = frames - FRAMES_PER_POSITION * architecture.adaptor_stride
+        shorter = frames - FRAMES_PER_POSITION * self.model.architecture.adaptor_stride
         if rows > 1:
             batch.frames[-1] = max(shorter, min(frames, 2 * FRAMES_PER_POSITION))
         return batch
 
 
-def untrained_module(name: str, mode: str, freeze: Sequence[str]) -> WorstCaseModule:
-    if mode.upper() not in Mode.__members__:
-        raise FinetuneError(f"mode is {mode!r}. Use {', '.join(Mode.__members__)}.")
+def untrained_module(name: str, mode: Mode, freeze: Sequence[str]) -> WorstCaseModule:
     architecture = architecture_of(name)
-    require_mode(architecture, Mode(mode.upper()), name)
+    require_mode(architecture, mode, name)
     names = [freeze] if isinstance(freeze, str) else freeze
     model = with_shapes(UnitY(architecture), is_new=False)
-    return WorstCaseModule(model, RunConfig(Mode(mode.upper()), model=ModelConfig(freeze=[*names])))
+    return WorstCaseModule(model, RunConfig(mode, model=ModelConfig(freeze=[*names])))

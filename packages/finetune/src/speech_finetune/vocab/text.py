@@ -40,11 +40,20 @@ class TextTokenizer:
     def prompt(self, language: str) -> list[int]:
         return [EOS_ID, self.language_ids[language]]
 
+    def encode(self, text: str) -> list[int]:
+        return [index + 1 for index in self._processor.encode(text)]
+
+    def as_target(self, pieces: Sequence[int], language: str) -> list[int]:
+        return [*self.prompt(language), *pieces, EOS_ID]
+
+    def as_source(self, pieces: Sequence[int], language: str) -> list[int]:
+        return [self.language_ids[language], *pieces, EOS_ID]
+
     def encode_target(self, text: str, language: str) -> list[int]:
-        return [*self.prompt(language), *self._encode(text), EOS_ID]
+        return self.as_target(self.encode(text), language)
 
     def encode_source(self, text: str, language: str) -> list[int]:
-        return [self.language_ids[language], *self._encode(text), EOS_ID]
+        return self.as_source(self.encode(text), language)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text on one line, without control symbols and tags."""
@@ -52,13 +61,24 @@ class TextTokenizer:
         return " ".join(self._processor.decode(pieces).split())
 
     def unknown_characters(self, text: str) -> list[str]:
-        return sorted(character for character in set(text) if UNK_ID in self._encode(character))
+        """Each time that one occurs, and as it is after the tokenizer's normalisation."""
+        pieces = self._processor.encode(text, out_type=str)
+        unknown = (piece for piece in pieces if not self._processor.piece_to_id(piece))
+        return [character for piece in unknown for character in piece]
 
     def piece(self, index: int) -> str:
         return str(self._processor.id_to_piece(index - 1))
 
-    def _encode(self, text: str) -> list[int]:
-        return [index + 1 for index in self._processor.encode(text)]
+    def mark(self, index: int) -> str:
+        """The name of an id that no text gives."""
+        tags = (f"__{code}__" for code, own in self.language_ids.items() if own == index)
+        return next(tags, f"<spare_{index}>")
+
+    def token(self, index: int) -> str:
+        """The name of any id."""
+        if index == PAD_ID:
+            return "<pad>"
+        return self.piece(index) if index < self.piece_count else self.mark(index)
 
 
 def parse_sentencepiece(model: bytes) -> sentencepiece.SentencePieceProcessor:

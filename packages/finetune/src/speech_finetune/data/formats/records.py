@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from speech_finetune.data.example import Remark
+from speech_finetune.data.formats.entry import LONGEST_ROW, ROW_TOO_LONG
 from speech_finetune.files import stream_text
-
-LONGEST_ROW = 1_000_000
-"""In characters. One with the most units that a model takes has 25,000."""
 
 # Passing over commas and brackets also reads an array of objects, with or without its commas.
 _RECORD = re.compile(r"[^\s,\[\]]")
@@ -44,7 +43,7 @@ class _Window:
         return True
 
 
-def read_records(path: Path, problems: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_records(path: Path, problems: list[Remark]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Read JSON lines, indented or not, or one array. What is not an object goes to `problems`."""
     window, failures = _Window(stream_text(path)), 0
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
@@ -57,20 +56,21 @@ def read_records(path: Path, problems: list[str]) -> Iterator[tuple[int, dict[st
             is_open = reason.startswith("Unterminated string")
             end = len(window.text) if is_open else getattr(error, "pos", window.position)
         if end - window.position > LONGEST_ROW:
-            problem = f"the row has over {LONGEST_ROW:,} characters. Remove what is not needed."
+            problem = ROW_TOO_LONG
         elif isinstance(record, dict):
             yield window.line, record
             window.move_to(end)
             continue
         else:
-            problem = (
-                f"not a JSON object ({reason}). Write one row a line, as "
-                '{"source": {"audio_local_path": ...}, "target": {"lang": ..., "text": ...}}.'
-            )
-        problems.append(f"{path}, line {window.line}: {problem}")
+            problem = f"not a JSON object ({reason}). Write one row a line, in braces."
+        problems.append(Remark(path, window.line, "malformed", problem))
         failures += 1
         # Each failure costs a pass over the window, so a file of another kind must not go on.
-        if failures > _MOST_PROBLEMS or not window.find(_RECORD_ON_NEW_LINE):
+        if failures > _MOST_PROBLEMS:
+            problem = "the rest of the file is not read. Correct the rows above first."
+            problems.append(Remark(path, window.line, "malformed", problem))
+            return
+        if not window.find(_RECORD_ON_NEW_LINE):
             return
 
 

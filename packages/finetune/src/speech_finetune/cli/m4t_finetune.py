@@ -1,0 +1,121 @@
+"""The `m4t_finetune` command, with the flags and defaults of Meta's."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from speech_finetune import api
+from speech_finetune.cli.commands import is_first_rank, outcome
+from speech_finetune.cli.main import ending_process, run_command
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import require_writable, user_path
+from speech_finetune.modes import Mode
+
+_NUMBERS = {
+    "seed": (2343, "seed"),
+    "batch_size": (5, "data.batch_size"),
+    "patience": (3, "patience"),
+    "max_epochs": (10, "trainer.max_epochs"),
+    "learning_rate": (1e-7, "optim.lr"),
+    "warmup_steps": (100, "optim.warmup_steps"),
+    "eval_steps": (50, "eval_steps"),
+    "log_steps": (10, "trainer.log_every_n_steps"),
+    "max_src_tokens": (7000, "data.max_batch_frames"),
+}
+"""Each flag's default, and the setting that it stands for."""
+_METAS_RECIPE = {
+    "spec_augment.enabled": False,
+    "trainer.gradient_clip_val": 0,
+    "model.text_positions": "meta",
+}
+
+
+def console() -> int:
+    return ending_process(main)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_finetune, parse_arguments(argv))
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="m4t_finetune",
+        description="Fine-tune SeamlessM4T with the flags of Meta's command. "
+        "`speech-finetune train` has more settings.",
+    )
+    for flag, meaning in (
+        ("train_dataset", "the manifest to learn"),
+        ("eval_dataset", "the manifest that picks the best model"),
+        ("save_model_to", "the best model's file; the run's folder is FILE.run"),
+    ):
+        parser.add_argument(
+            f"--{flag}", type=user_path, required=True, metavar="FILE", help=meaning
+        )
+    usual = "default: %(default)s"
+    parser.add_argument("--model_name", default="seamlessM4T_medium", metavar="M", help=usual)
+    modes = [mode.value for mode in Mode]
+    parser.add_argument("--mode", type=str.upper, choices=modes, default=modes[0], help=usual)
+    for flag, (default, key) in _NUMBERS.items():
+        parser.add_argument(
+            f"--{flag}", type=type(default), default=default, metavar="N", help=f"{key}; {usual}"
+        )
+    parser.add_argument("--freeze_layers", nargs="*", metavar="NAME", help="modules to freeze")
+    parser.add_argument("--device", default="cuda", help=f"cpu, cuda or cuda:N; {usual}")
+    parser.add_argument("--resume", action="store_true", help="continue the run, if there is one")
+    return parser.parse_args(argv)
+
+
+def _finetune(arguments: argparse.Namespace) -> None:
+    file: Path = arguments.save_model_to
+    datasets = arguments.train_dataset, arguments.eval_dataset
+    if file.is_dir() or file.resolve() in (dataset.resolve() for dataset in datasets):
+        raise FinetuneError(f"--save_model_to: {file} is a folder or a dataset. Name a new file.")
+    require_writable(file)
+    settings = {key: getattr(arguments, flag) for flag, (_, key) in _NUMBERS.items()}
+    settings |= _METAS_RECIPE | _device(arguments.device)
+    settings["model.freeze"] = arguments.freeze_layers or []
+
+    from speech_finetune.checkpoint.cards import registered_card
+    from speech_finetune.checkpoint.folder import FOLDER_IN_RUN
+    from speech_finetune.exporting.trainer_file import write_trainer_file
+
+    out = file.with_name(f"{file.name}.run")
+
+    def save() -> None:
+        if is_first_rank() and (out / FOLDER_IN_RUN).exists():
+            write_trainer_file(out / FOLDER_IN_RUN, arguments.model_name, file)
+
+    try:
+        result = api.train(
+            registered_card(arguments.model_name) or arguments.model_name,
+            *datasets,
+            out,
+            mode=arguments.mode,
+            overrides=settings,
+            resume=arguments.resume,
+            overwrite=not arguments.resume,
+        )
+    except SystemExit:  # A signal has stopped the run.
+        save()
+        raise
+    save()
+    if is_first_rank():
+        print(f"{outcome(result)}\nThe model is in {file}; the whole run is in {out}.")
+
+
+def _device(name: str) -> dict[str, Any]:
+    import torch
+
+    if not (match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", name)):
+        raise FinetuneError(f"--device is '{name}'. Use cpu, cuda or cuda:N.")
+    if match[1] == "cuda" and not torch.cuda.is_available():
+        raise FinetuneError(f"--device is {name}, but torch finds no GPU. Give --device cpu.")
+    # Under a launcher, each of several processes has the GPU of its rank.
+    is_chosen = match[1] == "cuda" and match[2] and os.environ.get("WORLD_SIZE", "1") == "1"
+    return {"trainer.accelerator": match[1]} | (
+        {"trainer.devices": [int(match[2])]} if is_chosen else {}
+    )

@@ -1,0 +1,1 @@
+"""Each kind of data file. Only this package knows their field names."""

@@ -1,0 +1,147 @@
+"""Rows of named values: those of any table, NeMo's manifests, and an audio folder's metadata."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from speech_finetune.data.audio import WHOLE, Span
+from speech_finetune.data.formats.entry import (
+    Entry,
+    Record,
+    RowError,
+    path_of,
+    seconds_of,
+    text_of,
+)
+from speech_finetune.errors import abridged, suggestion
+
+_NAMES = {
+    "audio": """audio audio_filepath audio_local_path audio_path audio_file audio_filename src_audio
+        source_audio file_name filename file_path filepath file path wav wav_path wav_file
+        wav_filename""",
+    "transcript": "text sentence transcript transcription",
+    "translation": "translation translated_text tgt_text target_text target answer",
+    "source_text": "src_text source_text",
+    "lang": "lang language locale",
+    "src_lang": "src_lang source_lang source_language",
+    "tgt_lang": "tgt_lang target_lang target_language",
+    "translation_lang": "translation_lang translation_language",
+    "offset": "offset start start_time",
+    "duration": "duration",
+    "end": "end end_time",
+    "units": "units tgt_units target_units",
+    "split": "split",
+}
+_ROLE_BY_NAME = {name: role for role, names in _NAMES.items() for name in names.split()}
+_TRANSCRIPT = re.compile("sentence|transcri")
+
+
+def key(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+class Columns:
+    """Which names have which role. A role with several names needs them to agree in each row."""
+
+    def __init__(self, names: Iterable[str], chosen: Mapping[str, str]) -> None:
+        """`chosen` has the user's name for a role, or nothing to go without it."""
+        self._all = list(names)
+        found: dict[str, list[str]] = {role: [] for role in _NAMES}
+        taken = set(map(key, chosen.values()))
+        for name in self._all:
+            if key(name) in _ROLE_BY_NAME and key(name) not in taken:
+                found[_ROLE_BY_NAME[key(name)]].append(name)
+        found["text"] = found["translation"] or found["transcript"]
+        self._absent = [name for name in chosen.values() if name and not self._named(name)]
+        found |= {role: self._named(name) if name else [] for role, name in chosen.items()}
+
+        self.target = key(next(iter(found["text"]), ""))
+        self._is_transcript = bool(_TRANSCRIPT.search(self.target)) and not found["source_text"]
+        kind = _ROLE_BY_NAME.get(self.target, "translation" if found["transcript"] else None)
+        if kind == "translation" and not self._is_transcript:
+            paired = self._named("source") if self.target == "target" else []
+            if "source_text" not in chosen:
+                found["source_text"] = found["source_text"] or found["transcript"] or paired
+            found["src_lang"] = found["src_lang"] or found["lang"]
+            found["tgt_lang"] = found["tgt_lang"] or found["translation_lang"]
+        else:
+            found["tgt_lang"] = found["tgt_lang"] or found["lang"]
+        self._found = found
+
+    @property
+    def problem(self) -> str | None:
+        """Why rows with these names cannot be read."""
+        listed = abridged([repr(name.strip()[:30]) for name in self._all], 15) or "none"
+        if self._absent:
+            name = self._absent[0]
+            return (
+                f"there is no column '{name}'.{suggestion(name, self._all)} The names are "
+                f"{listed}. Correct --column."
+            )
+        has_source = self._found["audio"] or self._found["source_text"]
+        lacking = ["audio"] * (not has_source) + ["text"] * (not self.target)
+        if not lacking:
+            return None
+        flags = " ".join(f"--column {role}=NAME" for role in lacking)
+        return f"none of {listed} is a usual name for the {' or '.join(lacking)}. Give {flags}."
+
+    def describe(self) -> str:
+        roles = "audio", "offset", "source_text", "text"
+        shown = (f"{r} from '{self._found[r][0].strip()}'" for r in roles if self._found[r])
+        return ", ".join(shown)
+
+    def split_of(self, record: Record) -> str | None:
+        return str(self._value(record, "split") or "") if self._found["split"] else None
+
+    def has_own_language(self, record: Record) -> bool:
+        return bool(self._value(record, "tgt_lang"))
+
+    def read_entry(self, record: Record) -> Entry:
+        def text(role: str) -> str:
+            return text_of(self._value(record, role), self._name(role))
+
+        if self._value(record, "text") is None:
+            raise RowError(f"{self._name('text')} is missing. Add it.")
+        audio, units = self._value(record, "audio"), self._value(record, "units")
+        if isinstance(audio, dict) and "path" in audio:  # As the datasets library writes it.
+            audio = audio["path"]
+        return Entry(
+            path_of(audio, self._name("audio")),
+            text("text"),
+            text("tgt_lang"),
+            text("source_text"),
+            text("src_lang"),
+            self._span(record),
+            re.findall(r"[^\s,\[\]]+", units) if isinstance(units, str) else units,
+            self._is_transcript,
+        )
+
+    def _span(self, record: Record) -> Span:
+        def seconds(role: str) -> float | None:
+            return seconds_of(self._value(record, role), self._name(role))
+
+        # Alone, a table's duration only describes its file, and may be in any unit.
+        is_nemos = list(map(key, self._found["audio"])) == ["audio_filepath"]
+        if not (self._found["offset"] or is_nemos):
+            return WHOLE
+        start, end = seconds("offset") or 0.0, seconds("end")
+        if end is not None and end <= start:
+            raise RowError(f"{self._name('end')} is not after the start. Correct it.")
+        return Span(start, (seconds("duration") or None) if end is None else end - start)
+
+    def _named(self, wanted: str) -> list[str]:
+        return [name for name in self._all if key(name) == key(wanted)]
+
+    def _name(self, role: str) -> str:
+        return repr(next(iter(self._found[role]), role).strip())
+
+    def _value(self, record: Record, role: str) -> object:
+        if not (names := self._found[role]):
+            return None
+        value = record.get(names[0])
+        for name in names[1:]:
+            if record.get(name) != value:
+                raise RowError(
+                    f"both {self._name(role)} and {name.strip()!r} could be the {role}, and they "
+                    f"differ. Choose with --column {role}=NAME, or remove one."
+                )
+        return value

@@ -1,0 +1,127 @@
+"""Telling a file's format by its content, and reading it as entries."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+
+from speech_finetune.data.example import Remark
+from speech_finetune.data.formats import corpora, lhotse, meta
+from speech_finetune.data.formats.columns import Columns, key
+from speech_finetune.data.formats.entry import Entry, Record, RowError
+from speech_finetune.data.formats.records import read_records
+from speech_finetune.data.formats.splits import chosen_split, usual_name
+from speech_finetune.data.formats.tables import Table
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import stream_text
+from speech_finetune.reading import Reading
+from speech_finetune.vocab.languages import is_same_language
+
+log = logging.getLogger(__name__)
+
+_JSON = re.compile(r"^[ \t\[]*\{\s*[\"'}]|\A[\[\]\s]*\Z", re.MULTILINE)
+_CHARACTERS_THAT_TELL = 4096
+
+Records = Callable[[list[Remark]], Iterator[tuple[int, Record]]]
+"""Goes through a file anew, and adds what it cannot read to the list."""
+
+
+def read_entries(
+    path: Path, reading: Reading, problems: list[Remark], *, use: str | None, needs_text: bool
+) -> Iterator[tuple[int, Entry | None]]:
+    """None stands for a row with nothing to learn from. `use` is the split that suits the task."""
+    top = next((piece.lstrip() for piece in stream_text(path) if piece.strip()), "")
+    is_json = _JSON.search(top[:_CHARACTERS_THAT_TELL])
+    records = partial(read_records, path) if is_json else _table(path, reading, needs_text)
+    named = _NamedValues(path, reading)
+    _, first = next(records([]), (0, {}))
+    split = None
+    if reading.split or named.split_of(first) is not None:
+        names = (named.split_of(record) for _, record in records([]))
+        split = chosen_split(path, names, reading.split, use)
+    for line, record in records(problems):
+        try:
+            if split and usual_name(named.split_of(record) or "") != split:
+                continue
+            if is_json and meta.is_metas(record):
+                yield line, meta.read_entry(record)
+            elif is_json and lhotse.is_cut(record) and named.columns(record).problem:
+                for entry in lhotse.read_entries(record, reading.tgt_lang) or [None]:
+                    yield line, entry
+            else:
+                yield line, named.read_entry(record)
+        except RowError as error:
+            problems.append(Remark(path, line, error.kind, str(error)))
+
+
+class _NamedValues:
+    """In JSON, each row may have names of its own."""
+
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self._path = path
+        self._columns = lru_cache(maxsize=64)(partial(Columns, chosen=reading.columns))
+        self._first: Columns | None = None
+
+    def columns(self, record: Record) -> Columns:
+        return self._columns(tuple(record))
+
+    def split_of(self, record: Record) -> str | None:
+        return self.columns(record).split_of(record)
+
+    def read_entry(self, record: Record) -> Entry:
+        columns = self.columns(record)
+        if problem := columns.problem:
+            raise RowError(problem)
+        if self._first is None:
+            self._first = columns
+            log.info("%s: reading %s.", self._path, columns.describe())
+        # Or a transcript could pass for the translation that its row lacks.
+        if columns.target != self._first.target and not columns.has_own_language(record):
+            raise RowError(
+                f"the text is in '{columns.target}' here, but in '{self._first.target}' in the "
+                "first row. Give every row the same names, or choose with --column text=NAME."
+            )
+        return columns.read_entry(record)
+
+
+def _table(path: Path, reading: Reading, needs_text: bool) -> Records:
+    """With the columns that a corpus leaves to its file names and its other tables."""
+    needs_sentences = needs_text or "sentence" in reading.columns.values()
+    sentences = path.with_name(corpora.COMMON_VOICE_SENTENCES)
+    is_joined = needs_sentences and sentences != path and sentences.is_file()
+    table = Table(path, {} if is_joined and corpora.covost_languages(path) else reading.columns)
+    keys = {key(name): name for name in table.names}
+    if table.names == corpora.FLEURS_NAMES:
+        return _fleurs(path, table, reading.tgt_lang)
+    records = table.records
+    if not keys.keys() & {"locale", "lang", "language"}:
+        records = _with(records, lambda _: corpora.covost_languages(path))
+    if is_joined and corpora.is_covost(table.names) and "sentence" not in keys:
+        known = _lookup(sentences, "path", "sentence")
+        records = _with(records, lambda row: {"sentence": known.get(row[keys["path"]], "")})
+    return records
+
+
+def _fleurs(path: Path, table: Table, wanted: str | None) -> Records:
+    spoken = corpora.fleurs_language(path.absolute().parent)
+    records = _with(table.records, lambda _: {"locale": spoken})
+    if not (spoken and wanted) or is_same_language(spoken, wanted):
+        return records
+    partner = corpora.fleurs_partner(path, wanted)
+    if partner is None:
+        raise FinetuneError(
+            f"{path} has transcripts in {spoken}, and no folder beside its own has {path.name} in "
+            f"{wanted}. Add that part of FLEURS, or leave out --tgt-lang to transcribe."
+        )
+    known = _lookup(partner, "id", "transcription")
+    return _with(records, lambda row: {"translation": known.get(row["id"], "")})
+
+
+def _with(records: Records, more: Callable[[Record], Record]) -> Records:
+    return lambda problems: ((line, row | more(row)) for line, row in records(problems))
+
+
+def _lookup(path: Path, by: str, wanted: str) -> dict[str, str]:
+    rows = ({key(name): v for name, v in row.items()} for _, row in Table(path, {}).records([]))
+    return {row.get(by, ""): row.get(wanted) or "" for row in rows}

@@ -1,0 +1,79 @@
+"""What every format's reader gives, and the checks on single values that they share."""
+
+import math
+import re
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from speech_finetune.data.audio import WHOLE, Span
+
+LONGEST_ROW = 1_000_000
+"""In characters. One with the most units that a model takes has 25,000."""
+ROW_TOO_LONG = f"the row has over {LONGEST_ROW:,} characters. Remove what is not needed."
+
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+Record = dict[str, Any]
+
+
+class RowError(Exception):
+    """The message follows "file, line N: "."""
+
+    def __init__(self, explanation: str, kind: str = "malformed") -> None:
+        super().__init__(explanation)
+        self.kind = kind
+
+
+class Entry(NamedTuple):
+    """A row as it is written. What it does not give is empty."""
+
+    audio: str
+    text: str
+    language: str
+    source_text: str = ""
+    source_language: str = ""
+    span: Span = WHOLE
+    units: object = None
+    is_transcript: bool = False
+    """Whether the text is sure to be in the spoken language."""
+
+
+def path_of(value: object, name: str) -> str:
+    if not isinstance(value, str | None):
+        raise RowError(f"{name} is {value!r:.40}, not text. Put it in quotes.")
+    return value or ""
+
+
+def text_of(value: object, name: str) -> str:
+    """On one line, with single spaces."""
+    text = path_of(value, name)
+    if _SURROGATE.search(text):
+        raise RowError(f"{name} has half of a character (a lone surrogate). Retype it.")
+    return " ".join(text.split())
+
+
+def seconds_of(value: object, name: str, least: float = 0.0) -> float | None:
+    if value is None or value == "":
+        return None
+    with suppress(ValueError):
+        # Where tables are saved with semicolons, the comma is the decimal mark.
+        if least <= (seconds := float(str(value).replace(",", "."))) < math.inf:
+            return seconds
+    raise RowError(f"{name} is {value!r:.40}. Give it in seconds, such as 1.5.")
+
+
+def units_of(value: object) -> Sequence[int] | None:
+    if value is None or value == []:
+        return None
+    if isinstance(value, list):
+        # A corpus has millions of units, so plain numbers are spared the slower reading below.
+        if set(map(type, value)) == {int}:
+            with suppress(OverflowError):
+                return array("i", value)
+        # A table library may have written 12 as 12.0 or "12".
+        if all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
+            return array("i", (int(float(unit)) for unit in value))
+    raise RowError("the units are not a list of whole numbers. Write it as [12, 7, ...].")

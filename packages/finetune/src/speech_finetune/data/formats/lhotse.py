@@ -1,0 +1,99 @@
+"""Lhotse's cuts. Each supervision is one row, with its own stretch of the recording."""
+
+import math
+from typing import Any
+
+from speech_finetune.data.audio import Span
+from speech_finetune.data.formats.entry import (
+    Entry,
+    Record,
+    RowError,
+    path_of,
+    seconds_of,
+    text_of,
+)
+from speech_finetune.vocab.languages import is_same_language
+
+_SAVE = "Save the audio to files first, with Lhotse's CutSet.save_audios."
+
+
+def is_cut(record: Record) -> bool:
+    kind = record.get("type")
+    is_named = kind in ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
+    return is_named or "supervisions" in record or "sources" in record or "recording_id" in record
+
+
+def read_entries(record: Record, language: str | None) -> list[Entry]:
+    """`language` picks among a supervision's transcript and translations."""
+    try:
+        if "supervisions" not in record and "type" not in record:
+            raise RowError(
+                "this is one of Lhotse's recordings or supervisions, not a cut. "
+                "Join the two files with `lhotse cut simple`."
+            )
+        cut = _only_track(record)
+        if not (supervisions := cut.get("supervisions")):
+            return []
+        return [_entry(cut, supervision, language) for supervision in supervisions]
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else "a field is wrong"
+        raise RowError(f"this is not a whole cut: {reason}. Write it again with Lhotse.") from error
+
+
+def _only_track(cut: Record) -> Record:
+    """Padding makes a mix of one cut and silence."""
+    if "tracks" not in cut:
+        return cut
+    heard = [
+        track["cut"]
+        for track in cut["tracks"]
+        if "PaddingCut" not in (track.get("type"), track["cut"].get("type"))
+    ]
+    if len(heard) > 1:
+        raise RowError(f"this cut mixes {len(heard)} recordings. {_SAVE}")
+    return _only_track(heard[0]) if heard else {}
+
+
+def _entry(cut: Record, supervision: Record, wanted: str | None) -> Entry:
+    if not cut.get("recording"):
+        raise RowError("this cut has no recording. Use cuts that have audio, not only features.")
+    channels = supervision.get("channel", cut.get("channel"))
+    audio, places = _source(cut["recording"], channels)
+    start = seconds_of(cut.get("start"), "start") or 0.0
+    start += seconds_of(supervision.get("start"), "the supervision's start", -math.inf) or 0.0
+    duration = supervision.get("duration", cut.get("duration"))
+    span = Span(max(0.0, start), seconds_of(duration, "the supervision's duration"), places)
+
+    spoken = text_of(supervision.get("language"), "language")
+    transcript = text_of(supervision.get("text"), "text")
+    translations = (supervision.get("custom") or {}).get("translated_text") or {}
+    if not translations or (wanted and is_same_language(wanted, spoken)):
+        return Entry(audio, transcript, spoken, "", spoken, span, is_transcript=True)
+    if isinstance(translations, str):
+        translations = {"": translations}
+    fitting = [
+        code for code in translations if not (wanted and code) or is_same_language(wanted, code)
+    ]
+    if len(fitting) != 1:
+        listed = ", ".join(filter(None, [spoken, *translations]))
+        raise RowError(f"the cut has texts in {listed}. Choose one with --tgt-lang.")
+    translation = text_of(translations[fitting[0]], "translated_text")
+    return Entry(audio, translation, fitting[0], transcript, spoken, span)
+
+
+def _source(recording: Record, channels: Any) -> tuple[str, tuple[int, ...]]:
+    """The file that has these channels, and their places in it."""
+    for source in recording["sources"]:
+        if source["type"] == "command":
+            raise RowError(f"its source is a command, which is never run. {_SAVE}")
+        if source["type"] != "file":
+            raise RowError(f"its source is of type {source['type']!r:.40}, not a file. {_SAVE}")
+    for transform in recording.get("transforms") or []:
+        if transform["name"] != "Resample":
+            raise RowError(f"its recording is changed by {transform['name']!r:.40}. {_SAVE}")
+    wanted = [] if channels is None else channels if isinstance(channels, list) else [channels]
+    for source in recording["sources"]:
+        if set(wanted) <= set(own := source["channels"]):
+            places = () if set(wanted) == set(own) else tuple(map(own.index, wanted))
+            return path_of(source["source"], "source"), places
+    raise RowError(f"no one file of its recording has the channels {wanted}. {_SAVE}")

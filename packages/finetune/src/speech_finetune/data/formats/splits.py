@@ -1,0 +1,56 @@
+"""Files and folders that hold training, validation and test data together."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from speech_finetune.errors import FinetuneError, abridged
+
+log = logging.getLogger(__name__)
+
+TRAINING, VALIDATION = "train", "dev"
+_USUAL_NAMES = {"train_covost": TRAINING, "training": TRAINING} | dict.fromkeys(
+    ("validation", "valid", "val"), VALIDATION
+)
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
+
+
+def usual_name(split: str) -> str:
+    name = split.strip().lower()
+    return _USUAL_NAMES.get(name, name)
+
+
+def chosen_split(
+    path: Path, splits: Iterable[str | None], asked: str | None, use: str | None
+) -> str | None:
+    """None takes every row. `use` counts only if there are several splits."""
+    counts = Counter(usual_name(split or "") for split in splits)
+    listed = abridged([f"{name or 'none'!r:.30} ({count})" for name, count in counts.items()])
+    if not asked and len(counts) < 2:
+        return None
+    if not (wanted := usual_name(asked or use or "")):
+        log.warning("%s has the splits %s. All are used; --split takes one.", path, listed)
+        return None
+    if wanted not in counts:
+        remedy = "Correct --split" if asked else "Rename one, or take all rows with --column split="
+        raise FinetuneError(f"{path} has no split '{wanted}', only {listed}. {remedy}.")
+    log.info("%s has the splits %s. Only '%s' is used.", path, listed, wanted)
+    return wanted
+
+
+def metadata_in(folder: Path, split: str | None) -> Path:
+    """The table of an audio folder, or of its subfolder for `split`."""
+    own = [folder / name for name in _METADATA if (folder / name).is_file()]
+    found = own or sorted(path for name in _METADATA for path in folder.glob(f"*/{name}"))
+    if not found:
+        raise FinetuneError(
+            f"{folder} is a folder without {' or '.join(_METADATA[:2])}. "
+            "Add one that lists the recordings and their texts, or give a file."
+        )
+    fitting = own or [
+        path for path in found if not split or usual_name(path.parent.name) == usual_name(split)
+    ]
+    if len(fitting) != 1:
+        raise FinetuneError(f"{folder} has {abridged(found)}. Give the one that is meant.")
+    return fitting[0]

@@ -1,0 +1,67 @@
+"""Cutting a long recording at its pauses, without holding it in memory."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speech_finetune.data.audio import SILENCE, Span, UnusableAudioError, opened, require_numbers
+
+_STEPS_PER_SECOND = 50
+_STEPS_IN_BLOCK = 3000
+_STEPS_IN_PAUSE = 25
+_STEPS_OF_MARGIN = 5
+"""Kept on each side of the speech, for soft beginnings and endings."""
+_STEPS_IN_LULL = 9
+# A pause lies in the lowest quarter of the way from the noise to the loud parts, in decibels.
+_LOUD_PERCENTILE, _NOISE_PERCENTILE = 99.5, 5
+_LEAST_DROP, _GREATEST_RANGE = 25, 70
+
+
+def cut_at_pauses(path: Path, max_seconds: float) -> list[Span]:
+    """Only pauses are left out. Speech without one is cut where it is quietest."""
+    power, step = _power(path)
+    levels, is_audible = 10 * np.log10(power + 1e-12), power > SILENCE**2
+    if not is_audible.any():
+        raise UnusableAudioError("silent", "is silent. Replace or remove it.")
+    loud = np.percentile(levels[is_audible], _LOUD_PERCENTILE)
+    noise = max(np.percentile(levels, _NOISE_PERCENTILE), loud - _GREATEST_RANGE)
+    quiet = min(noise + (loud - noise) / 4, loud - _LEAST_DROP)
+    heard = np.flatnonzero(is_audible & (levels > quiet))
+    # The last part may be drawn out to the file's end, and must still fit.
+    longest = int(max_seconds / step) - _STEPS_OF_MARGIN
+    return [
+        Span(start * step, (end - start) * step)
+        for run in np.split(heard, np.flatnonzero(np.diff(heard) > _STEPS_IN_PAUSE) + 1)
+        for start, end in _within(
+            power,
+            max(0, int(run[0]) - _STEPS_OF_MARGIN),
+            min(len(power), int(run[-1]) + 1 + _STEPS_OF_MARGIN),
+            longest,
+        )
+        if is_audible[start:end].any()
+    ]
+
+
+def _power(path: Path) -> tuple[NDArray[np.float64], float]:
+    """The variance of each short step, and a step's seconds."""
+    with opened(path) as file:
+        size, parts = max(1, file.samplerate // _STEPS_PER_SECOND), []
+        while len(block := file.read(size * _STEPS_IN_BLOCK, "float32", always_2d=True)):
+            require_numbers(block)
+            mono = np.pad(block.mean(axis=1), (0, -len(block) % size), "edge")
+            parts.append(mono.reshape(-1, size).var(axis=1, dtype=np.float64))
+        return np.concatenate(parts), size / file.samplerate
+
+
+def _within(
+    power: NDArray[np.float64], start: int, end: int, longest: int
+) -> Iterator[tuple[int, int]]:
+    while end - start > longest:
+        first, last = start + longest // 3, min(start + longest, end - longest // 3)
+        lulls = np.convolve(power[first:last], np.ones(_STEPS_IN_LULL), "valid")
+        cut = first + int(lulls.argmin()) + _STEPS_IN_LULL // 2
+        yield start, cut
+        start = cut
+    yield start, end

@@ -1,0 +1,3 @@
+"""Models for other libraries."""
+
+import speech_finetune._native  # noqa: F401

@@ -1,0 +1,48 @@
+"""The `export` command."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from speech_finetune.checkpoint.source import ModelSource
+from speech_finetune.checkpoint.store import open_model
+from speech_finetune.errors import FinetuneError
+from speech_finetune.exporting.to_meta import write_meta
+from speech_finetune.exporting.to_transformers import write_transformers
+from speech_finetune.files import atomic_path, require_writable
+
+
+def export_folder(
+    model: str, weights: Path | None, out: Path, kind: str, vocoder: str | None
+) -> Path:
+    out = out.resolve()
+    require_writable(out)
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise FinetuneError(f"{out} exists, and is not an empty folder. Choose another --out.")
+    if out == Path.cwd():
+        raise FinetuneError("--out is the working folder, which would be replaced. Name a new one.")
+    if vocoder and kind == "meta":
+        raise FinetuneError("Meta's code loads its vocoder separately. Leave out --vocoder.")
+    source = open_model(model, weights)
+    if vocoder:
+        source = _with_vocoder(source, open_model(vocoder))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(out) as scratch:
+        scratch.mkdir()
+        if kind == "meta":
+            write_meta(source, scratch, out)
+        else:
+            write_transformers(source, scratch)
+    return out
+
+
+def _with_vocoder(source: ModelSource, donor: ModelSource) -> ModelSource:
+    own, given = (one.vocabulary.units for one in (source, donor))
+    if not (own and given and own.num_units == given.num_units):
+        raise FinetuneError(
+            f"--vocoder: {donor.name} and {source.name} do not have the same speech units. "
+            "Name the transformers form of the model that this one was made from."
+        )
+    if (vocoder := donor.read_vocoder()) is None:
+        raise FinetuneError(f"--vocoder: {donor.name} has none. Name a whole transformers model.")
+    return replace(source, read_vocoder=lambda: vocoder)

@@ -1,0 +1,154 @@
+"""A folder for transformers' `from_pretrained` and `AutoProcessor`."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from speech_finetune.checkpoint import assembly, huggingface
+from speech_finetune.checkpoint.renaming import foreign_name
+from speech_finetune.checkpoint.source import ModelSource, Vocoder
+from speech_finetune.checkpoint.tensors import write_tensors
+from speech_finetune.data.audio import SAMPLE_RATE
+from speech_finetune.exporting.equivalent import (
+    Plain,
+    load_plain,
+    require_described,
+    warn_of_positions,
+)
+from speech_finetune.files import write_json
+from speech_finetune.model.architecture import (
+    FBANK_BINS,
+    FIRST_POSITIONS,
+    FRAMES_PER_POSITION,
+    Architecture,
+)
+from speech_finetune.vocab.text import BOS_ID, EOS_ID, PAD_ID, TextTokenizer
+
+log = logging.getLogger(__name__)
+
+_NAME = "transformers"
+_TASKS = {
+    (True, True): ["Model"],
+    (True, False): ["ForTextToText", "ForSpeechToText"],
+    (False, True): ["ForSpeechToSpeech"],
+    (False, False): ["ForSpeechToText"],
+}
+"""By whether the model has a text encoder, and a text-to-unit part."""
+_PROCESSOR = {"processor_class": "SeamlessM4TProcessor"}
+_FEATURES = {
+    "feature_extractor_type": "SeamlessM4TFeatureExtractor",
+    "feature_size": FBANK_BINS,
+    "num_mel_bins": FBANK_BINS,
+    "sampling_rate": SAMPLE_RATE,
+    "stride": FRAMES_PER_POSITION,
+    "return_attention_mask": True,
+}
+_CONTROL_IDS = {
+    "pad_token_id": PAD_ID,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+    "decoder_start_token_id": EOS_ID,
+}
+
+
+def write_transformers(source: ModelSource, folder: Path) -> None:
+    own = source.architecture
+    inner = max(own.speech_ffn_dim, own.adaptor_projection_dim)
+    wider = replace(own, speech_ffn_dim=inner, adaptor_projection_dim=inner)
+    wider = replace(wider, t2u_conv_dim=max(own.t2u_conv_dim, own.model_dim))
+    config = _config(wider)
+    require_described(source.name, wider, huggingface.read_architecture(source.name, config), _NAME)
+    warn_of_positions(source, _NAME, FIRST_POSITIONS[_NAME])
+
+    vocoder = source.read_vocoder() if own.has_t2u else None
+    if units := source.vocabulary.units:
+        config["unit_hifi_gan_vocab_size"] = units.num_units
+        if vocoder is None:
+            log.warning(
+                "%s has no vocoder, so transformers will report the vocoder's weights as missing, "
+                "and can make only text. --vocoder takes one from a transformers model.",
+                source.name,
+            )
+    model = load_plain(source, wider)
+    is_tied = all(
+        model.state[name] is model.state[table]
+        for name, table in assembly.TIES.values()
+        if name in model.state
+    )
+    config |= {"tie_word_embeddings": is_tied, **(vocoder.config if vocoder else {})}
+    tensors = _tensors(model, is_tied=is_tied) | (vocoder.tensors if vocoder else {})
+    write_tensors(folder / "model.safetensors", tensors, {})
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", _generation(source, vocoder))
+    write_json(folder / "preprocessor_config.json", _FEATURES | _PROCESSOR)
+    write_json(folder / "tokenizer_config.json", _tokenizer(source.vocabulary.text) | _PROCESSOR)
+    (folder / huggingface.TOKENIZER).write_bytes(source.vocabulary.text.model)
+
+
+def _config(architecture: Architecture) -> dict[str, Any]:
+    version = architecture.version
+    config: dict[str, Any] = {}
+    for field, key in (huggingface.FIELDS | huggingface.VERSION_FIELDS[version]).items():
+        config.setdefault(key, getattr(architecture, field))
+    if version == "v2":
+        config["t2u_variance_predictor_embed_dim"] = architecture.model_dim
+    family = "SeamlessM4T" if version == "v1" else "SeamlessM4Tv2"
+    tasks = _TASKS[architecture.has_text_encoder, architecture.has_t2u]
+    return {
+        "model_type": next(kind for kind, own in huggingface.VERSIONS.items() if own == version),
+        "architectures": [family + task for task in tasks],
+        "dtype": "float32",
+        **_CONTROL_IDS,
+        **config,
+        "attention_dropout": architecture.text_dropout,
+        **{f"{part}_layerdrop": 0.0 for part in ("speech_encoder", "encoder", "decoder")},
+    }
+
+
+def _tensors(model: Plain, *, is_tied: bool) -> dict[str, Tensor]:
+    """transformers ties all of the tables or none, and safetensors refuses shared memory."""
+    state = dict(model.state)
+    shared = state[assembly.TEXT_TABLE]
+    for name in {assembly.TEXT_TABLE, *(name for name, _ in assembly.TIES.values())} & set(state):
+        if is_tied:
+            del state[name]
+        else:
+            state[name] = state[name].clone()
+    renamed = {foreign_name(name, huggingface.TRANSFORMERS_KEYS): t for name, t in state.items()}
+    return renamed | {huggingface.SHARED_TABLE: shared}
+
+
+def _generation(source: ModelSource, vocoder: Vocoder | None) -> dict[str, Any]:
+    text, units, chars = source.vocabulary.text, source.vocabulary.units, source.vocabulary.chars
+    config: dict[str, Any] = {**_CONTROL_IDS, "max_new_tokens": 256}
+    config["text_decoder_lang_to_code_id"] = text.language_ids
+    if units:
+        config["t2u_lang_code_to_id"] = units.language_ids
+    if vocoder:
+        config["vocoder_lang_code_to_id"] = vocoder.language_ids
+    if chars:
+        config["char_to_id"] = chars.ids
+        config["id_to_text"] = {
+            i: text.token(i) for i in range(source.architecture.text_vocab_size)
+        }
+    return config
+
+
+def _tokenizer(text: TextTokenizer) -> dict[str, Any]:
+    # The fast tokenizer numbers added tokens in turn, so no id may be left out.
+    tags = sorted({*text.language_ids.values(), *range(text.piece_count, text.size)})
+    default = "eng" if "eng" in text.language_ids else next(iter(text.language_ids))
+    return {
+        "tokenizer_class": "SeamlessM4TTokenizer",
+        "added_tokens_decoder": {
+            index: {"content": text.token(index), "special": True, "normalized": False}
+            for index in (*range(EOS_ID + 1), *tags)
+        },
+        "additional_special_tokens": [text.token(index) for index in tags],
+        "src_lang": default,
+        "tgt_lang": default,
+        "clean_up_tokenization_spaces": False,
+    }

@@ -1,0 +1,34 @@
+"""What a user can say about data files, beyond what they say themselves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from speech_finetune.errors import FinetuneError, suggestion
+
+ROLES = (
+    *("audio", "text", "source_text", "src_lang", "tgt_lang"),
+    *("offset", "duration", "end", "units", "split"),
+)
+MAX_SECONDS = 30.0
+"""The longest clip that is trained on, or translated in one piece, unless the user says so."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The name of the column for each role that the user has chosen."""
+    audio_root: Path | None = None
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        for role in self.columns:
+            if role not in ROLES:
+                raise FinetuneError(
+                    f"--column has no role '{role}'.{suggestion(role, ROLES)} "
+                    f"Write it as ROLE=NAME, with one of: {', '.join(ROLES)}."
+                )
+        if self.audio_root is not None and not self.audio_root.is_dir():
+            raise FinetuneError(f"--audio-root: {self.audio_root} is no folder. Check the path.")

@@ -1,0 +1,51 @@
+"""Changing SentencePiece files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sentencepiece import sentencepiece_model_pb2
+
+from speech_finetune.vocab.text import TextTokenizer
+
+_PROTO: Any = sentencepiece_model_pb2
+_KINDS = _PROTO.ModelProto.SentencePiece
+_CHARACTER_MARKS = ["<s>", "<pad>", "</s>", "<unk>"]
+
+
+def with_characters(text: TextTokenizer, rows: int, characters: str) -> bytes:
+    """Pieces are numbered without gaps, so marks that no text gives hold the tags' places."""
+    model = _PROTO.ModelProto.FromString(text.model)
+    last = min(piece.score for piece in model.pieces) - 1
+    for index in range(text.piece_count, rows):
+        model.pieces.add(piece=text.token(index), type=_KINDS.CONTROL)
+    for character in characters:
+        model.pieces.add(piece=character, score=last)
+    return bytes(model.SerializeToString())
+
+
+def without_marks(text: TextTokenizer) -> tuple[bytes, list[int]]:
+    """The file without those marks, and the ids of what is left, pad included."""
+    model = _PROTO.ModelProto.FromString(text.model)
+    marks = [
+        index
+        for index, piece in enumerate(model.pieces, 1)
+        if piece.type == _KINDS.CONTROL and piece.piece == text.mark(index)
+    ]
+    for index in reversed(marks):
+        del model.pieces[index - 1]
+    kept = sorted(set(range(text.piece_count)) - set(marks))
+    return bytes(model.SerializeToString()) if marks else text.model, kept
+
+
+def character_model(ids: Mapping[str, int]) -> bytes:
+    """A SentencePiece file that gives these ids, which transformers keeps only as a table."""
+    by_id = {index: character for character, index in ids.items()}
+    model = _PROTO.ModelProto()
+    spec = model.trainer_spec
+    spec.model_type, spec.bos_id, spec.pad_id, spec.eos_id, spec.unk_id = spec.CHAR, 0, 1, 2, 3
+    model.normalizer_spec.name = "identity"
+    for mark in _CHARACTER_MARKS:
+        model.pieces.add(piece=mark, type=_KINDS.UNKNOWN if mark == "<unk>" else _KINDS.CONTROL)
+    for index in range(len(_CHARACTER_MARKS), max(by_id) + 1):
+        model.pieces.add(piece=by_id.get(index, f"<spare_{index}>"))
+    return bytes(model.SerializeToString())
