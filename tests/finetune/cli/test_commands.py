@@ -58,7 +58,7 @@ def test_translate_prints_one_line_for_each_file(capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["translate", "--tgt-lang", "es", CLIPS[0]], "Use one of: deu, eng"),
+        (["translate", "--tgt-lang", "cy", CLIPS[0]], "no language 'cy'. It has deu, eng"),
         (["translate", "--tgt-lang", "spa", "gone.wav"], "gone.wav: there is no such file"),
         (["evaluate", "--data", "gone.jsonl"], "gone.jsonl: No such file"),
         (["evaluate", "--data", MANIFEST, "--batch-size", 0], "Make it 1 or more"),

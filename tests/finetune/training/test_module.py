@@ -52,10 +52,11 @@ class Watcher(Callback):
 def on_clip_zero(version, mode=Mode.SPEECH_TO_TEXT, dropout=0.0, **settings):
     source = open_model(str(card(version)))
     source = replace(source, architecture=source.architecture.with_dropout(dropout))
-    rows = read_manifest(MANIFEST, with_units=mode.trains_units)
+    rows = read_manifest(MANIFEST, with_units=mode.trains_units, mode=mode)
     examples = check_rows(rows, source.architecture, source.vocabulary, mode).examples
     draw = Draw([0], update_tokens=examples.lengths.scored_tokens([0]), seed=0)
-    batch = collate([examples[0]], [expected_tensors(version)["clip0.fbank"]], draw)
+    features = [expected_tensors(version)["clip0.fbank"]] if examples[0].frames else []
+    batch = collate([examples[0]], features, draw)
     module = FinetuneModule(
         load_model(source), RunConfig(mode, optim=OptimConfig(lr=1e-3, warmup_steps=4), **settings)
     )
@@ -127,7 +128,7 @@ def copied_state(module):
 
 
 def spoilt(batch, line, value=float("nan")):
-    return batch._replace(features=batch.features * value, lines=[line])
+    return batch._replace(features=batch.features * value, places=[("clips.jsonl", line)])
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-flash", "fp16-flash", "16-mixed"])
@@ -143,7 +144,7 @@ def test_an_update_that_is_not_finite_leaves_no_trace_and_names_its_rows(precisi
         fit(module, [batch, batch, *extra, batch, batch], accumulate_grad_batches=2, **arguments)
         states.append(copied_state(module))
     assert_close(*states, 0)
-    assert "Step 2 is skipped: the loss is not finite on line 17 of" in caplog.text
+    assert "Step 2 is skipped: the loss is not finite on line 17 of clips.jsonl" in caplog.text
 
 
 def scaling(precision):
@@ -170,7 +171,8 @@ def test_five_in_a_row_stop_the_run():
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize(
-    ("version", "mode"), [("v1", Mode.SPEECH_TO_SPEECH), ("v2", Mode.SPEECH_TO_TEXT)]
+    ("version", "mode"),
+    [("v1", Mode.SPEECH_TO_SPEECH), ("v2", Mode.SPEECH_TO_TEXT), ("v1", Mode.TEXT_TO_TEXT)],
 )
 def test_activation_checkpointing_saves_memory_and_changes_nothing(version, mode, dropout):
     results, held = [], []

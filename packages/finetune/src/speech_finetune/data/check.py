@@ -117,7 +117,7 @@ class Checker:
         corpus = Corpus(rows.manifest, examples)
         corpus.skipped += rows.empty
         own, ahead = tee(rows)
-        clips = (row.audio and (row.audio, row.span) for row in ahead)
+        clips = ((row.audio, row.span) if row.audio else None for row in ahead)
         measures = measure_clips(clips, len(rows), self._max_seconds)
         for row, measure in zip(own, measures, strict=True):
             faults = list(self.mistakes(row)) if has_mistakes else []
@@ -161,7 +161,7 @@ class Checker:
                 row if language == row.language else replace(row, language=language),
                 frames,
                 self._text.as_target(pieces, language),
-                units and units.encode_target(row.units or (), language),
+                units.encode_target(row.units or (), language) if units else None,
                 self._text.as_source(source, self._code(row.source_language)) if source else None,
             )
         )

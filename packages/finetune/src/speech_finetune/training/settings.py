@@ -176,7 +176,7 @@ def _as_pairs(value: Any) -> dict[str, str] | None:
     if not isinstance(listed, list | tuple):
         return None
     parts = [[part.strip() for part in str(one).split(":")] for one in listed]
-    return dict(parts) if all(len(pair) == 2 and all(pair) for pair in parts) else None  # type: ignore[arg-type]
+    return dict(parts) if all(len(pair) == 2 and all(pair) for pair in parts) else None
 
 
 def _hint(key: str) -> str:

@@ -47,8 +47,8 @@ def read_entries(
             if is_json and meta.is_metas(record):
                 yield line, meta.read_entry(record)
             elif is_json and lhotse.is_cut(record) and named.columns(record).problem:
-                for entry in lhotse.read_entries(record, reading.tgt_lang) or [None]:
-                    yield line, entry
+                entries = lhotse.read_entries(record, reading.tgt_lang)
+                yield from ((line, entry) for entry in entries or (None,))
             else:
                 yield line, named.read_entry(record)
         except RowError as error:
@@ -94,7 +94,7 @@ def _table(path: Path, reading: Reading, needs_text: bool) -> Records:
     keys = {key(name): name for name in table.names}
     if table.names == corpora.FLEURS_NAMES:
         return _fleurs(path, table, reading.tgt_lang)
-    records = table.records
+    records: Records = table.records
     if not keys.keys() & {"locale", "lang", "language"}:
         records = _with(records, lambda _: corpora.covost_languages(path))
     if is_joined and corpora.is_covost(table.names) and "sentence" not in keys:
