@@ -66,6 +66,19 @@ def test_a_loop_over_the_examples_does_not_mislead_the_prediction():
     assert result.probes <= 2
 
 
+@torch.library.custom_op("test_probes::row_by_row", mutates_args=())
+def row_by_row(audio: torch.Tensor) -> torch.Tensor:
+    kept = [row.repeat(10) for row in audio]
+    kept.clear()  # So the peak is seen in the loop alone.
+    return audio.sum()
+
+
+def test_a_peak_in_a_custom_operators_loop_is_predicted():
+    result = profile(Small(lambda model, audio: row_by_row(audio)), memory_limit="32MiB")
+    assert 0.95 < result.peak_bytes[0] / result.budget_bytes <= 1
+    assert result.probes == 1
+
+
 def test_the_optimizers_state_and_held_gradients_count():
     seen = []
 

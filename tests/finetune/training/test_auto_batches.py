@@ -133,3 +133,8 @@ def test_two_ranks_share_one_profile(corpus, tmp_path):
     # Memory would allow more, but then an epoch would have fewer than twenty updates.
     assert (stored["world_size"], stored["bucket_batch_size"][0]) == (2, 5)
     assert summarize(tmp_path)["samples"] == 200
+
+
+def test_unity_takes_one_full_size_probe_a_bucket():
+    build = partial(speech_finetune.profiling_module, "nano")
+    assert profile(build, [2, 4], memory_limit="200MiB").probes == 2

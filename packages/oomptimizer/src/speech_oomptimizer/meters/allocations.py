@@ -12,8 +12,6 @@ from torch.autograd.profiler import profile
 from speech_oomptimizer.errors import OomptimizerError
 from speech_oomptimizer.meters.points import point_names
 
-_OPERATORS = ("aten::", "autograd::engine")
-
 
 def require_free_profiler() -> None:
     if torch._C._autograd._profiler_enabled():
@@ -43,16 +41,22 @@ def growth_during(step: Callable[[], None], device_type: str) -> dict[str, int]:
     return growth
 
 
+def _operator_prefixes() -> tuple[str, ...]:
+    """Custom operators count too, or a loop over the examples inside one would hide its peak."""
+    spaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+    return "autograd::engine", *(f"{space}::" for space in spaces)
+
+
 def _by_operator(events: list[Any], device_type: str) -> Iterator[tuple[str, list[int]]]:
     """Yield each outermost operator, with the bytes taken and freed until the next one."""
-    operator, ends_at = "", 0
+    operator, ends_at, prefixes = "", 0, _operator_prefixes()
     changes: list[int] = []
     for event in events:
         name = event.name()
         if name == "[memory]":
             if event.device_type().name.lower() == device_type:
                 changes.append(event.nbytes())
-        elif event.start_ns() >= ends_at and name.startswith(_OPERATORS):
+        elif event.start_ns() >= ends_at and name.startswith(prefixes):
             yield operator, changes
             operator, ends_at, changes = name, event.start_ns() + event.duration_ns(), []
     yield operator, changes
