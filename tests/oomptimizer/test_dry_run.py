@@ -43,7 +43,8 @@ class Ctc(Small):
     ],
 )
 def test_it_is_within_two_percent_of_the_real_meter(build):
-    real, dry = (profile(build, [2, 8], memory_limit="64MiB", dry_run=d) for d in (False, True))
+    # At these sizes one row is over 2%, so the budget lies between two batches' peaks.
+    real, dry = (profile(build, [2, 8], memory_limit="63MiB", dry_run=d) for d in (False, True))
     assert (real.estimate, dry.estimate) == (False, True)
     assert dry.bucket_batch_size == pytest.approx(real.bucket_batch_size, rel=0.02)
     assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
