@@ -1,6 +1,6 @@
 import pytest
 
-from support import train
+from support import rows_with_durations, train, write_manifest
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,3 +19,9 @@ def version(request):
 def finished_run(tmp_path_factory):
     """Shared between tests, so copy it before changing it."""
     return train(tmp_path_factory.mktemp("finished") / "run", {"trainer.max_steps": 4}).model.parent
+
+
+@pytest.fixture(scope="session")
+def aligned(tmp_path_factory):
+    """A manifest that both versions can learn speech from."""
+    return write_manifest(tmp_path_factory.mktemp("aligned") / "m.jsonl", rows_with_durations())

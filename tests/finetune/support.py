@@ -16,8 +16,10 @@ from safetensors.torch import load_file
 
 import speech_finetune
 from speech_finetune.checkpoint.store import load_model, open_model
+from speech_finetune.evaluation.decoding import decode
 
 REFERENCE = Path(__file__).parent / "reference"
+SPEECH = REFERENCE / "speech"
 MANIFEST = REFERENCE / "manifest.json"
 CLIPS = sorted((REFERENCE / "audio").glob("*.wav"))
 COMMAND = [sys.executable, "-m", "speech_finetune"]
@@ -71,7 +73,7 @@ def changed_parts(before, after):
 
 
 def reference_rows():
-    rows = [json.loads(line) for line in MANIFEST.read_text().splitlines()]
+    rows = read_rows(MANIFEST)
     for one in rows:
         one["source"]["audio_local_path"] = str(REFERENCE / one["source"]["audio_local_path"])
     return rows
@@ -141,3 +143,39 @@ def stop_after_step(step, out, process, stop):
         return process.communicate(timeout=120)[1]
     finally:
         process.kill()
+
+
+def encode_padded(model, features, frames):
+    seqs, layout = model.encode_sources(features, frames)
+    return layout.padded_with_layout(seqs)
+
+
+@torch.no_grad()
+def decode_clips(model, features, frames, prompts, **options):
+    return decode(model, encode_padded(model, features, frames), frames, prompts, **options)
+
+
+def rows_with_durations():
+    """The reference rows, with the arbitrary durations of v2's reference."""
+    rows = reference_rows()
+    for one, clip in zip(rows, expected("v2")["clips"], strict=True):
+        one["target"]["durations"] = clip["given_durations"]
+    return rows
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def speech_card(folder, part, **changes):
+    """A copy of the reference card of `unit_extractor`, `aligner` or `vocoder`."""
+    copy = Path(shutil.copytree(SPEECH / part, folder / part)) / "card.yaml"
+    copy.write_text(yaml.safe_dump(yaml.safe_load(copy.read_text()) | changes))
+    return copy
+
+
+@cache
+def speech_reference(part):
+    folder = SPEECH / part
+    facts = json.loads((folder / "expected.json").read_text("utf-8"))
+    return facts, load_file(folder / "expected.safetensors")

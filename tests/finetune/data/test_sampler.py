@@ -8,7 +8,7 @@ from speech_finetune.data.sampler import BatchLimits, TrainingSampler, evaluatio
 
 def lengths_of(frames):
     frames = np.array(frames)
-    return Lengths(frames, 4 + frames % 5, 0 * frames)
+    return Lengths(frames, 4 + frames % 5, 0 * frames, 0 * frames)
 
 
 EXAMPLES = st.lists(st.integers(4, 900), min_size=1, max_size=60).map(lengths_of)
@@ -48,7 +48,7 @@ def test_an_epoch(examples, limits, accumulation, world_size):
         used = [i for draw in update if not draw.is_filler for i in draw.indices]
         tokens = sum(examples.text[i] - 2 for i in used)
         assert tokens > 0
-        assert {draw.update_tokens for draw in update} == {(tokens, 0)}
+        assert {draw.update_tokens for draw in update} == {(tokens, 0, 0)}
 
 
 @given(EXAMPLES, LIMITS, st.integers(0, 60))

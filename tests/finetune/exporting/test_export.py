@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -10,6 +11,8 @@ from speech_finetune import FinetuneError, evaluate, export
 from speech_finetune.checkpoint.store import open_model
 from speech_finetune.cli.main import main
 from speech_finetune.data.batch import pad_features
+from speech_finetune.model.packing import Packed
+from speech_finetune.vocab.chars import Spelling
 
 from support import (
     CLIPS,
@@ -18,6 +21,7 @@ from support import (
     assert_close,
     assert_same_weights,
     card,
+    encode_padded,
     expected_tensors,
     load,
     reference_rows,
@@ -41,7 +45,7 @@ def assert_same_logits(ours, theirs):
     layout = BatchLayout.of(ids)
     for encoded, inputs in (
         (
-            ours.encode_padded(*pad_features([features])),
+            encode_padded(ours, *pad_features([features])),
             {"input_features": features.view(1, -1, 160)},
         ),
         ((ours.encode_text(ids, layout), layout), {"input_ids": ids}),
@@ -117,8 +121,8 @@ def test_a_model_from_scratch_under_mup_keeps_its_outputs(name, tmp_path, caplog
     assert "model.text_positions=meta" in caplog.text
     assert metas.architecture.mup_base_dim is None
     if name == "nano_v2":
-        states, chars = torch.randn(1, 3, 32), torch.tensor([[4, 5, 6]])
-        inputs = states, BatchLayout.of(states), chars, torch.ones_like(chars), chars
+        states, chars = torch.randn(3, 32), np.array([4, 5, 6])
+        inputs = states, Packed([3], states.device), Spelling(chars, np.ones_like(chars), chars)
         first, second = (one.t2u_model(*inputs) for one in (ours, metas))
         assert_close(first.log_durations, second.log_durations)
         logits = ours.t2u_model.final_proj(first.states)

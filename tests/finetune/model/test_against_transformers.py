@@ -18,7 +18,6 @@ from speech_finetune.checkpoint.store import open_model
 from speech_finetune.data.audio import load_audio
 from speech_finetune.data.batch import pad_features
 from speech_finetune.data.features import filterbank
-from speech_finetune.evaluation.decoding import decode
 from speech_finetune.model.architecture import V2_LARGE
 
 from support import (
@@ -26,6 +25,8 @@ from support import (
     assert_close,
     assert_same_weights,
     card,
+    decode_clips,
+    encode_padded,
     expected,
     expected_tensors,
     load,
@@ -55,7 +56,7 @@ def test_logits_and_greedy_output_from_speech(version):
     for index, clip in enumerate(expected(version)["clips"]):
         features = expected_tensors(version)[f"clip{index}.fbank"]
         ids = torch.tensor([clip["text_ids"][:-1]])
-        encoded = ours.encode_padded(*pad_features([features]))
+        encoded = encode_padded(ours, *pad_features([features]))
         logits = ours.final_proj(ours.decode_text(ids, BatchLayout.of(ids), *encoded))
         assert_close(logits, theirs(stacked(features), decoder_input_ids=ids).logits)
 
@@ -67,7 +68,7 @@ def test_logits_and_greedy_output_from_speech(version):
             suppress_tokens=[0],
         )[0, 2:].tolist()
         prompts = ids[:, :2].tolist()
-        [out] = decode(ours, *pad_features([features]), prompts, beam_size=1, max_ids=20)
+        [out] = decode_clips(ours, *pad_features([features]), prompts, beam_size=1, max_ids=20)
         assert out.ids + ([] if out.is_cut_off else [3]) == written
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import assert_close, assert_same_weights, card, load
+from support import assert_close, assert_same_weights, card, encode_padded, load
 
 
 @pytest.fixture(scope="module", params=["v1", "v2"])
@@ -18,9 +18,9 @@ def model(request):
 def test_a_clip_is_encoded_alike_whatever_shares_its_batch(model, frames):
     # Noise in the padding shows any read of it, where zeros might hide one.
     features = torch.randn(len(frames), max(frames), 80, generator=torch.manual_seed(0))
-    together, layout = model.encode_padded(features, frames)
+    together, layout = encode_padded(model, features, frames)
     for place, count in enumerate(frames):
-        alone, _ = model.encode_padded(features[place : place + 1, :count].contiguous(), [count])
+        alone, _ = encode_padded(model, features[place : place + 1, :count].contiguous(), [count])
         assert_close(together[place, : layout.seq_lens[place]], alone[0], 2e-5)
 
 
@@ -30,7 +30,7 @@ def test_padding_reaches_neither_statistics_nor_gradients_in_training(model):
     for width in 60, 260:
         one = copy.deepcopy(model)
         one.speech_encoder.inner.train()
-        encoded, layout = one.encode_padded(features[:, :width].contiguous(), frames)
+        encoded, layout = encode_padded(one, features[:, :width].contiguous(), frames)
         sum(encoded[place, :n, 0].sum() for place, n in enumerate(layout.seq_lens)).backward()
         trained.append(one)
         gradients.append([parameter.grad for parameter in one.speech_encoder.parameters()])

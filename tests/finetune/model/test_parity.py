@@ -1,5 +1,6 @@
 """Our model against the outputs of Meta's code."""
 
+import numpy as np
 import pytest
 import torch
 from fairseq2.nn import BatchLayout
@@ -10,7 +11,8 @@ from speech_finetune.checkpoint.store import load_model, open_model
 from speech_finetune.data.audio import load_audio
 from speech_finetune.data.batch import pad_features
 from speech_finetune.data.features import filterbank
-from speech_finetune.evaluation.decoding import decode
+from speech_finetune.model.packing import Packed
+from speech_finetune.vocab.chars import Spelling
 
 from support import (
     CLIPS,
@@ -18,6 +20,8 @@ from support import (
     assert_close,
     card,
     changed_card,
+    decode_clips,
+    encode_padded,
     expected,
     expected_tensors,
     reference_rows,
@@ -72,7 +76,7 @@ def test_activations_and_logits(model, group):
         for seq, length, index in zip(seqs, layout.seq_lens, group, strict=True):
             assert_close(seq[:length], expected_tensors(version)[f"clip{index}.{name}"])
 
-    encoded, encoded_layout = model.encode_padded(*features_of(version, group))
+    encoded, encoded_layout = encode_padded(model, *features_of(version, group))
     check("encoder_output", encoded, encoded_layout)
     ids, layout = padded([clip["text_ids"][:-1] for clip in clips])
     states = model.decode_text(ids, layout, encoded, encoded_layout)
@@ -83,14 +87,16 @@ def test_activations_and_logits(model, group):
         units, unit_layout = padded([clip["unit_ids"][:-1] for clip in clips], 1)
         check("unit_logits", t2u.final_proj(t2u(states, layout, units, unit_layout)), unit_layout)
         return
-    chars, char_layout = padded([clip["char_ids"] for clip in clips])
-    counts, _ = padded([clip["chars_per_token"] for clip in clips])
+    packed = Packed(layout.seq_lens, states.device)
     for kind in "predicted", "given":
-        durations, _ = padded([clip[f"{kind}_durations"] for clip in clips])
-        out = t2u(states, layout, chars, counts, durations if kind == "given" else None)
-        assert torch.equal(out.durations, durations)
-        check("log_durations", out.log_durations, char_layout)
-        check(f"unit_logits_{kind}", t2u.final_proj(out.states), out.layout)
+        fields = "char_ids", "chars_per_token", f"{kind}_durations"
+        spelling = Spelling(*(np.concatenate([clip[field] for clip in clips]) for field in fields))
+        given = spelling if kind == "given" else spelling._replace(durations=None)
+        out = t2u(packed.pack(states), packed, given)
+        assert out.durations.tolist() == spelling.durations.tolist()
+        chars = Packed([len(clip["char_ids"]) for clip in clips], states.device)
+        check("log_durations", chars.pad(out.log_durations), chars)
+        check(f"unit_logits_{kind}", out.layout.pad(t2u.final_proj(out.states)), out.layout)
 
 
 def test_conformer_and_text_path(model):
@@ -122,7 +128,7 @@ def test_greedy_output(source, model, group):
     version = model.architecture.version
     clips = [expected(version)["clips"][i] for i in group]
     prompts = [clip["text_ids"][:2] for clip in clips]
-    decoded = decode(model, *features_of(version, group), prompts, beam_size=1, max_ids=20)
+    decoded = decode_clips(model, *features_of(version, group), prompts, beam_size=1, max_ids=20)
     for clip, out in zip(clips, decoded, strict=True):
         ending = [] if out.is_cut_off else [3]
         assert out.ids + ending == clip["greedy_text_ids"][2:]
@@ -164,7 +170,8 @@ def test_tokenizers(version):
         assert vocabulary.text.encode_source(case["text"], case["lang"]) == case["source_ids"]
         if version == "v2":
             spelled = vocabulary.chars.spell(ids, vocabulary.text)
-            assert spelled == (case["char_ids"], case["chars_per_token"])
+            assert spelled.ids.tolist() == case["char_ids"]
+            assert spelled.per_token.tolist() == case["chars_per_token"]
     for clip, one in zip(reference["clips"], reference_rows(), strict=True):
         text, language, units = (one["target"][field] for field in ("text", "lang", "units"))
         assert vocabulary.text.encode_target(text, language) == clip["text_ids"]

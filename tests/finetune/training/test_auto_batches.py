@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Trainer
@@ -20,6 +21,7 @@ from speech_finetune.modes import Mode
 from speech_finetune.training import run
 from speech_finetune.training.config import RunConfig
 from speech_finetune.training.module import FinetuneModule
+from speech_finetune.vocab.chars import Spelling
 from speech_oomptimizer import Profile
 from speech_telemetry import summarize
 
@@ -34,11 +36,17 @@ def two_real_steps(name, mode, rows, frames, outputs):
     """`Trainer.fit` of the module that a run trains, with the first gradients still held."""
     ids = [5] * outputs
     text, units = (ids[: outputs * 12 // 50], ids) if mode.trains_units else (ids, None)
+    spelling = None
+    if units and name == "nano_v2":
+        per_token = np.bincount(np.arange(outputs) % (len(text) - 3) + 1, minlength=len(text) - 1)
+        spelling = Spelling(np.array(ids), per_token, np.ones(outputs, int))
 
     def batch(_):
         lengths = [frames] * (rows - 1) + [frames - 16]
-        examples = [Example(Row("", 1, "", "", "", None), n, text, units) for n in lengths]
-        draw = Draw([0] * rows, update_tokens=(1, 1), seed=0)
+        examples = [
+            Example(Row("", 1, "", "", "", None), n, text, units, None, spelling) for n in lengths
+        ]
+        draw = Draw([0] * rows, update_tokens=(1, 1, 1), seed=0)
         return collate(examples, [torch.randn(n, 80) for n in lengths], draw)
 
     module = FinetuneModule(UnitY(architecture_of(name)), RunConfig(mode))
@@ -50,7 +58,12 @@ def two_real_steps(name, mode, rows, frames, outputs):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("name", "mode"), [("nano", Mode.SPEECH_TO_SPEECH), ("nano_v2", Mode.SPEECH_TO_TEXT)]
+    ("name", "mode"),
+    [
+        ("nano", Mode.SPEECH_TO_SPEECH),
+        ("nano_v2", Mode.SPEECH_TO_TEXT),
+        ("nano_v2", Mode.SPEECH_TO_SPEECH),
+    ],
 )
 def test_unitys_answer_is_tight_and_the_dry_run_agrees(name, mode):
     build = partial(speech_finetune.profiling_module, name, mode.value)

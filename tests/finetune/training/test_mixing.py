@@ -17,7 +17,7 @@ def test_a_weight_is_how_often_a_row_comes_in_an_epoch():
     portions = [Portion(2, 3), Portion(4, 1), Portion(12, 0.25)]
     seen, updates = Counter(), [0]
     sampler = TrainingSampler(
-        Lengths(frames, frames, 0 * frames),
+        Lengths(frames, frames, 0 * frames, 0 * frames),
         BatchLimits(2),
         seed=0,
         portions=portions,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -17,6 +18,7 @@ from speech_finetune.model.architecture import NANO, NANO_V2
 from speech_finetune.model.readout import Readout
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.mup import with_shapes
+from speech_finetune.vocab.chars import Spelling
 from speech_mup_shapes import coordinate_check
 
 from support import MANIFEST, assert_same_weights, card, load, metric, train
@@ -24,15 +26,27 @@ from support import MANIFEST, assert_same_weights, card, load, metric, train
 MUP = {"model.width": 96, "model.mup_base_width": 32}
 # Fewer layers and smaller tables than nano's, for speed. Every kind of layer is still there.
 SMALL = {"speech_layers": 2, "t2u_decoder_layers": 1, "text_vocab_size": 64, "unit_vocab_size": 64}
+SMALL |= {"char_vocab_size": 64}
 
 
 def random_loss(model):
     def ids(count):
         return torch.randint(4, 64, (count,)).tolist()
 
-    has_units = model.architecture.has_unit_loss
+    def spelling():
+        per_token = np.array([0, 1, 1, 1, 1, 1, 1, 0])
+        return Spelling(np.array(ids(6)), per_token, np.array([1, 2, 3, 3, 2, 1]))
+
+    is_v2 = model.architecture.version == "v2"
     examples = [
-        Example(Row("", 1, "", "", "", None), frames, ids(9), ids(12) if has_units else None)
+        Example(
+            Row("", 1, "", "", "", None),
+            frames,
+            ids(9),
+            ids(12),
+            None,
+            spelling() if is_v2 else None,
+        )
         for frames in (96, 80, 64)
     ]
     batch = collate(examples, [torch.randn(e.frames, 80) for e in examples], Draw([0, 1, 2]))
@@ -51,7 +65,7 @@ def checked(architecture, base_width):
     def build(width):
         scaled = replace(architecture.at_width(width), mup_base_dim=base_width, **SMALL)
         model = with_shapes(UnitY(scaled), is_new=True)
-        return model.path(with_t2u=architecture.has_unit_loss)
+        return model.path(with_t2u=True)
 
     return coordinate_check(build, random_loss, [64, 128, 256, 512])
 

@@ -24,7 +24,7 @@ from support import (
     card,
     load,
     metric,
-    reference_rows,
+    rows_with_durations,
     stop_after_step,
     train,
     write_manifest,
@@ -42,6 +42,8 @@ CASES = {
     "lora": ("v1", {"lora.rank": 2}),
     "units": ("v1", UNITS),
     "cached": ("v1", {"mode": "TEXT_TO_SPEECH"}),
+    "durations": ("v2", {"mode": "SPEECH_TO_SPEECH"}),
+    "adapted": ("v2", {"mode": "TEXT_TO_SPEECH", "lora.rank": 2}),
     "float16": ("v2", {"trainer.precision": "16-mixed", "trainer.native_amp_init_scale": 64}),
     "flash": ("v1", UNITS | {"trainer.precision": "bf16-flash"}),
 }
@@ -52,7 +54,7 @@ ONE = {"trainer.accumulate_grad_batches": 2}
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """With three clips, one rank runs out of batches; and one clip has no units."""
-    rows = reference_rows()[:3]
+    rows = rows_with_durations()[:3]
     rows[1]["target"]["units"] = None
     return write_manifest(tmp_path_factory.mktemp("ranks") / "m.jsonl", rows)
 

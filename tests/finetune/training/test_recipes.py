@@ -48,7 +48,7 @@ def test_plan_says_what_fits_and_fetches_nothing(capsys, monkeypatch):
     [
         (["--memory", "plenty"], "Write it as 16GiB"),
         (["--memory", "16GiB", "--seconds", "nan"], "Make it 0.1 to 81.92"),
-        (["--memory", "16GiB", "--mode", "text_to_speech"], "not supported yet"),
+        (["--memory", "16GiB", "--mode", "text_to_speech", "--seconds", "81.9"], "to 81.86"),
     ],
 )
 def test_plans_mistakes(flags, message, capsys):

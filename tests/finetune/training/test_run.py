@@ -53,22 +53,18 @@ def test_a_run_leaves_its_model_and_records(finished_run):
         ("v2", "SPEECH_TO_TEXT", SPEECH | TEXT),
         ("v1", "TEXT_TO_SPEECH", {"t2u_model"}),
         ("v1", "SPEECH_TO_SPEECH", SPEECH | TEXT | {"t2u_model"}),
+        ("v2", "TEXT_TO_SPEECH", {"t2u_model"}),
+        ("v2", "SPEECH_TO_SPEECH", SPEECH | TEXT | {"t2u_model"}),
     ],
 )
-def test_each_mode_trains_its_parts_and_saves_them_all(version, mode, parts, tmp_path):
-    result = train(tmp_path, model=card(version), mode=mode)
+def test_each_mode_trains_its_parts_and_saves_them_all(version, mode, parts, aligned, tmp_path):
+    result = train(tmp_path, model=card(version), mode=mode, data=aligned)
     assert changed_parts(load(card(version)), load(tmp_path)) == parts
     assert result.best_loss < result.initial_loss
-    scores = speech_finetune.evaluate(tmp_path, MANIFEST, loss_only=True)
+    scores = speech_finetune.evaluate(tmp_path, aligned, loss_only=True)
     text = scores.text_loss if "final_proj" in parts else 0
-    units = scores.unit_loss if "t2u_model" in parts else 0
+    units = scores.unit_loss + (scores.duration_loss or 0) if "t2u_model" in parts else 0
     assert text + units == pytest.approx(result.best_loss, abs=1e-5)
-
-
-@pytest.mark.parametrize("mode", ["TEXT_TO_SPEECH", "SPEECH_TO_SPEECH"])
-def test_v2s_unit_model_is_refused(mode, tmp_path):
-    with pytest.raises(FinetuneError, match=r"v2 model is not supported yet.*SPEECH_TO_TEXT"):
-        train(tmp_path / "run", model=card("v2"), mode=mode)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
 from speech_finetune.modes import mode_named
 from speech_finetune.reading import MAX_SECONDS, Reading
-from speech_finetune.results import DataReport, Scores, TrainResult
+from speech_finetune.results import DataReport, Prepared, Scores, TrainResult
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -21,6 +21,48 @@ PathLike = str | os.PathLike[str]
 BATCH_SIZE = 8
 BEAM_SIZE = 5
 EXPORT_FORMATS = ("transformers", "meta")
+
+
+def prepare(
+    model: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    extractor: PathLike | None = None,
+    layer: int | None = None,
+    kmeans: PathLike | None = None,
+    fit_kmeans: int | None = None,
+    aligner: PathLike | None = None,
+    keep_repeats: bool = False,
+    max_seconds: float = MAX_SECONDS,
+    device: str = "auto",
+    overwrite: bool = False,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    audio_root: PathLike | None = None,
+    split: str | None = None,
+) -> Prepared:
+    """Copy `data` to `out`, with the units and durations that `model` needs to learn speech."""
+    _require_seconds(max_seconds)
+    reading = Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split)
+    with quick_imports():
+        from speech_finetune.preparing import run
+        from speech_finetune.preparing.options import Options
+
+    options = Options(
+        extractor=_optional_name(extractor),
+        layer=layer,
+        kmeans=_optional_path(kmeans),
+        fit_kmeans=fit_kmeans,
+        aligner=_optional_name(aligner),
+        keep_repeats=keep_repeats,
+        max_seconds=max_seconds,
+        device=device,
+        overwrite=overwrite,
+    )
+    with _explain_out_of_memory("Lower --max-seconds, or use --device cpu."):
+        return run.prepare(_model_name(model), user_path(data), user_path(out), reading, options)
 
 
 def train(
@@ -72,6 +114,9 @@ def evaluate(
     beam_size: int = BEAM_SIZE,
     loss_only: bool = False,
     hypotheses: PathLike | None = None,
+    asr: PathLike | None = None,
+    vocoder: PathLike | None = None,
+    speaker: int | None = None,
     device: str = "auto",
     mode: str | None = None,
     src_lang: str | None = None,
@@ -84,6 +129,9 @@ def evaluate(
     _require_positive(batch_size=batch_size, beam_size=beam_size)
     if hypotheses is not None and loss_only:
         raise FinetuneError("--loss-only makes no hypotheses to write. Give one or the other.")
+    if asr is not None and loss_only:
+        raise FinetuneError("--loss-only makes no speech for --asr. Give one or the other.")
+    _require_for_voice("--asr", asr, vocoder, speaker)
     with quick_imports():
         from speech_finetune.checkpoint.store import open_model
         from speech_finetune.evaluation.scoring import score
@@ -99,6 +147,9 @@ def evaluate(
             hypotheses_file=_optional_path(hypotheses),
             mode=mode_named(mode) if mode else None,
             reading=Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split),
+            asr=_optional_name(asr),
+            vocoder=_optional_name(vocoder),
+            speaker=speaker,
         )
 
 
@@ -114,8 +165,16 @@ def translate(
     batch_size: int = BATCH_SIZE,
     beam_size: int = BEAM_SIZE,
     device: str = "auto",
+    speech_out: PathLike | None = None,
+    vocoder: PathLike | None = None,
+    speaker: int | None = None,
 ) -> list[str]:
-    """Return one line in `tgt_lang` for each recording, or for each text, in their order."""
+    """Return one line in `tgt_lang` for each recording, or for each text, in their order.
+
+    The folder `speech_out` also gets a WAV file for each, with the recording's name or the text's
+    number.
+    """
+    _require_for_voice("--speech-out", speech_out, vocoder, speaker)
     _require_positive(batch_size=batch_size, beam_size=beam_size)
     if (audio is None) == (text is None):
         raise FinetuneError("Give either recordings or texts to translate.")
@@ -123,10 +182,12 @@ def translate(
         raise FinetuneError("A text's language must be named. Add --src-lang, such as eng.")
     with quick_imports():
         from speech_finetune.checkpoint.store import open_model
-        from speech_finetune.evaluation.translation import Translator
+        from speech_finetune.evaluation.translation import SpeechOut, Translator
 
     source = open_model(_model_name(model), _optional_path(weights))
-    translator = Translator(source, tgt_lang, batch_size, beam_size, device)
+    folder = _optional_path(speech_out)
+    speech = SpeechOut(folder, _optional_name(vocoder), speaker) if folder else None
+    translator = Translator(source, tgt_lang, batch_size, beam_size, device, speech)
     with _explain_out_of_memory("Lower --batch-size, or use --device cpu."):
         if text is not None and src_lang:
             return translator.texts([text] if isinstance(text, str) else text, src_lang)
@@ -147,15 +208,14 @@ def check(
     split: str | None = None,
 ) -> DataReport:
     """Find every problem in `data`, and what it shares with `against`. No weights are loaded."""
-    if not max_seconds > 0:
-        raise FinetuneError(f"--max-seconds is {max_seconds:g}. Make it above 0.")
+    _require_seconds(max_seconds)
     with quick_imports():
         from speech_finetune.evaluation.checking import check_file
 
     return check_file(
         user_path(data),
         _optional_path(against),
-        None if model is None else _model_name(model),
+        _optional_name(model),
         mode_named(mode) if mode else None,
         Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split),
         max_seconds,
@@ -176,7 +236,7 @@ def export(
     with quick_imports():
         from speech_finetune.exporting.folder import export_folder
 
-    donor = None if vocoder is None else _model_name(vocoder)
+    donor = _optional_name(vocoder)
     return export_folder(_model_name(model), _optional_path(weights), user_path(out), format, donor)
 
 
@@ -198,6 +258,10 @@ def _model_name(model: PathLike) -> str:
     return model if isinstance(model, str) else str(user_path(model).absolute())
 
 
+def _optional_name(model: PathLike | None) -> str | None:
+    return None if model is None else _model_name(model)
+
+
 def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     return list(map(user_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
@@ -210,6 +274,16 @@ def _require_positive(**counts: int) -> None:
     for name, count in counts.items():
         if count < 1:
             raise FinetuneError(f"--{name.replace('_', '-')} is {count}. Make it 1 or more.")
+
+
+def _require_seconds(max_seconds: float) -> None:
+    if not max_seconds > 0:
+        raise FinetuneError(f"--max-seconds is {max_seconds:g}. Make it above 0.")
+
+
+def _require_for_voice(flag: str, value: object, vocoder: object, speaker: int | None) -> None:
+    if value is None and (vocoder is not None or speaker is not None):
+        raise FinetuneError(f"--vocoder and --speaker have no effect without {flag}. Add it.")
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from speech_finetune.errors import FinetuneError, suggestion
 
 ROLES = (
     *("audio", "text", "source_text", "src_lang", "tgt_lang"),
-    *("offset", "duration", "end", "units", "split"),
+    *("offset", "duration", "end", "split"),
+    *("target_audio", "units", "durations", "unit_set"),
 )
 MAX_SECONDS = 30.0
 """The longest clip that is trained on, or translated in one piece, unless the user says so."""
@@ -22,6 +23,14 @@ class Reading:
     """The name of the column for each role that the user has chosen."""
     audio_root: Path | None = None
     split: str | None = None
+
+    def flags(self) -> list[str]:
+        """With which another command reads a file in the same way."""
+        words = [word for pair in self.columns.items() for word in ("--column", "=".join(pair))]
+        for name in "src_lang", "tgt_lang", "audio_root", "split":
+            if value := getattr(self, name):
+                words += [f"--{name.replace('_', '-')}", str(value)]
+        return words
 
     def __post_init__(self) -> None:
         for role in self.columns:

@@ -12,10 +12,15 @@ class Scores:
     skipped: int
     text_loss: float | None
     unit_loss: float | None
+    duration_loss: float | None = None
     wer: float | None = None
     cer: float | None = None
     bleu: float | None = None
     chrf: float | None = None
+    uer: float | None = None
+    asr_wer: float | None = None
+    asr_cer: float | None = None
+    asr_bleu: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +61,16 @@ class DataReport:
     unknown_characters: dict[str, int]
     """How often each character occurs that the tokenizer lacks."""
     problems: list[Problem]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    manifest: Path
+    rows: int
+    with_units: int
+    with_durations: int | None
+    """None for a v1 model, which needs none."""
+    problems: list[Problem]
+    """The rows that lack either. They are in the manifest all the same."""
+    fitted: Path | None
+    """The folder of what was fitted, for `extractor` when other files are prepared."""

@@ -47,13 +47,21 @@ def check_weights(
     weights: Weights, architecture: Architecture, optional_parts: Collection[str] = ()
 ) -> None:
     """Report all missing, unexpected and misshapen tensors. An optional part is whole or absent."""
-    tensors = weights.tensors
-    absent = set(optional_parts) - {name.partition(".")[0] for name in tensors}
+    absent = set(optional_parts) - {name.partition(".")[0] for name in weights.tensors}
     expected = {
         name: tensor.shape
         for name, tensor in empty_model(architecture).state_dict().items()
         if name.partition(".")[0] not in absent
     }
+    remedy = (
+        "Name the model that they were made for with --model. "
+        "A file saved by Meta's trainer goes in --weights."
+    )
+    require_shapes(weights, expected, remedy)
+
+
+def require_shapes(weights: Weights, expected: dict[str, torch.Size], remedy: str) -> None:
+    tensors = weights.tensors
 
     def spelled(name: str) -> str:
         return weights.names_in_file.get(name, name)
@@ -74,9 +82,7 @@ def check_weights(
     )
     if report:
         raise FinetuneError(
-            f"{weights.origin}: the weights do not fit the model.{report}\n"
-            "Name the model that they were made for with --model. "
-            "A file saved by Meta's trainer goes in --weights."
+            f"{weights.origin}: the weights do not fit the model.{report}\n{remedy}"
         )
 
 

@@ -1,26 +1,23 @@
-"""Asset cards in Meta's layout, the three released models among them."""
+"""UnitY's asset cards, the three released models among them."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from speech_finetune.checkpoint.download import locate
+from speech_finetune.checkpoint.card_file import Card
 from speech_finetune.checkpoint.meta import read_meta_weights
 from speech_finetune.checkpoint.released import CARDS
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
-from speech_finetune.errors import FinetuneError, suggestion
+from speech_finetune.errors import FinetuneError
 from speech_finetune.files import read_yaml, user_path
 from speech_finetune.model.architecture import LARGE, MEDIUM, V2_LARGE, Architecture
 from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
-
-T = TypeVar("T")
 
 CARD_IN_FOLDER = "card.yaml"
 ARCHITECTURES = {"medium": MEDIUM, "base": LARGE, "base_v2": V2_LARGE}
@@ -74,32 +71,30 @@ OVERRIDES = {
 
 def open_card(name: str) -> ModelSource:
     """Open a built-in card by its name, or a YAML file by its path."""
-    card = _Card(name)
-    folder = Path(name).parent
-    architecture = card.architecture()
+    card = Card(name, CARDS)
+    architecture = _architecture(card)
     languages = card.languages("langs")
-    checkpoint = card.get("checkpoint", str)
+    card.get("checkpoint", str)  # It is fetched last, but must not be found missing then.
     text = read_tokenizer(
-        locate(card.get("tokenizer", str), folder),
+        card.file("tokenizer"),
         lambda model: TextTokenizer.with_languages(model, languages),
     )
     units = chars = None
     if architecture.has_t2u:
         units = UnitTokenizer.with_languages(
-            card.get("num_units", int), card.languages("unit_langs")
+            card.get("num_units", int), card.languages("unit_langs"), card.get("unit_set", str, "")
         )
         if architecture.version == "v2":
-            path = locate(card.get("char_tokenizer", str), folder)
-            chars = read_tokenizer(path, CharTokenizer.from_sentencepiece)
+            chars = read_tokenizer(card.file("char_tokenizer"), CharTokenizer.from_sentencepiece)
 
     def read_weights() -> Weights:
-        return read_meta_weights(locate(checkpoint, folder), architecture, chars)
+        return read_meta_weights(card.file("checkpoint"), architecture, chars)
 
     return ModelSource(name, architecture, Vocabulary(text, units, chars), read_weights)
 
 
 def card_architecture(name: str) -> Architecture:
-    return _Card(name).architecture()
+    return _architecture(Card(name, CARDS))
 
 
 def registered_card(name: str) -> str | None:
@@ -116,81 +111,26 @@ def registered_card(name: str) -> str | None:
     return None
 
 
-class _Card:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.fields = _with_bases(name, ())
-
-    def get(self, field: str, kind: type[T]) -> T:
-        value = self.fields.get(field)
-        if type(value) is not kind:
-            found = "is missing" if value is None else f"is {value!r}"
-            raise FinetuneError(
-                f"{self.name}: '{field}' {found}. A model card needs it, as a {kind.__name__}."
-            )
-        return value
-
-    def languages(self, field: str) -> list[str]:
-        languages = self.get(field, list)
-        for language in languages:
-            if not isinstance(language, str) or languages.count(language) > 1:
+def _architecture(card: Card) -> Architecture:
+    base = card.get("model_arch", str)
+    if base not in ARCHITECTURES:
+        raise FinetuneError(
+            f"{card.name}: model_arch '{base}' is not a SeamlessM4T architecture. "
+            f"Use one of: {', '.join(ARCHITECTURES)}."
+        )
+    changes: dict[str, Any] = {}
+    for key, value in card.overrides(OVERRIDES | {"t2u_config": ""}):
+        if key == "t2u_config":
+            changes["has_t2u"] = value is not None
+            continue
+        for field in OVERRIDES[key].split():
+            if changes.setdefault(field, value) != value:
                 raise FinetuneError(
-                    f"{self.name}: '{field}' has the entry {language!r}. List each language "
-                    "once, and put codes such as 'no' in quotes."
+                    f"{card.name}: '{key}' is {value}, but another part has "
+                    f"{changes[field]}. Give every part the same {field}."
                 )
-        return languages
-
-    def architecture(self) -> Architecture:
-        base = self.get("model_arch", str)
-        if base not in ARCHITECTURES:
-            raise FinetuneError(
-                f"{self.name}: model_arch '{base}' is not a SeamlessM4T architecture. "
-                f"Use one of: {', '.join(ARCHITECTURES)}."
-            )
-        changes: dict[str, Any] = {}
-        overrides = self.get("model_config", dict) if self.fields.get("model_config") else {}
-        for key, value in _flatten(overrides):
-            if key == "t2u_config" and value is None:
-                changes["has_t2u"] = False
-                continue
-            if key not in OVERRIDES:
-                raise FinetuneError(
-                    f"{self.name}: model_config has '{key}', which cannot be changed here. "
-                    f"Remove it.{suggestion(key, OVERRIDES)}"
-                )
-            for field in OVERRIDES[key].split():
-                if changes.setdefault(field, value) != value:
-                    raise FinetuneError(
-                        f"{self.name}: '{key}' is {value}, but another part has "
-                        f"{changes[field]}. Give every part the same {field}."
-                    )
-        try:
-            architecture = replace(ARCHITECTURES[base], **changes)
-        except ValueError as error:
-            raise FinetuneError(f"{self.name}: {error}. Correct model_config.") from error
-        return replace(architecture, adaptor_projection_dim=4 * architecture.model_dim)
-
-
-def _with_bases(name: str, heirs: tuple[str, ...]) -> dict[str, Any]:
-    """Read a card. Its `base` is a built-in card, or a YAML file in the same folder."""
-    fields = CARDS[name] if name in CARDS else read_yaml(Path(name))
-    base = fields.get("base")
-    if base is None:
-        return fields
-    sibling = Path(name).parent / f"{base}.yaml"
-    if name not in CARDS and sibling.is_file() and str(sibling) not in (*heirs, name):
-        return _with_bases(str(sibling), (*heirs, name)) | fields
-    if str(base) in CARDS:
-        return _with_bases(str(base), ()) | fields
-    raise FinetuneError(
-        f"{name}: its base card '{base}' was not found, or is based on this one. "
-        f"Put it at {sibling}, or use one of: {', '.join(CARDS)}."
-    )
-
-
-def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    try:
+        architecture = replace(ARCHITECTURES[base], **changes)
+    except ValueError as error:
+        raise FinetuneError(f"{card.name}: {error}. Correct model_config.") from error
+    return replace(architecture, adaptor_projection_dim=4 * architecture.model_dim)

@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +15,9 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from speech_finetune.errors import FinetuneError, first_line
 from speech_finetune.files import atomic_path, user_path
 from speech_finetune.progress import progress_bar
+
+FindFile = Callable[[str], Path | None]
+"""Returns one of a model's files, downloading it if need be, or None if there is none."""
 
 _HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
 
@@ -47,6 +51,18 @@ def hub_file(repository: str, name: str) -> Path | None:
             return None
 
 
+def file_in(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def files_of(name: str) -> FindFile:
+    """Those of a folder, or else of a hub repository."""
+    path = user_path(name)
+    return (
+        partial(file_in, path) if path.is_dir() or not is_hub_id(name) else partial(hub_file, name)
+    )
+
+
 def _from_hub(repository: str, name: str, revision: str) -> Path:
     # The cache comes first. Offline, asking the hub would cost half a minute of retries a file.
     cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
@@ -78,5 +94,5 @@ def _explained(what: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise FinetuneError(
             f"Cannot download {what} ({first_line(error)}). Check the name, the connection and "
-            "the free space, or copy the model here and give its folder or card to --model."
+            "the free space, or copy the model here and give its folder or card instead."
         ) from error

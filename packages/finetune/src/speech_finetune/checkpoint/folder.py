@@ -62,7 +62,7 @@ def save_folder(
         if vocoder := source.read_vocoder():
             described = {"config": vocoder.config, "language_ids": vocoder.language_ids}
             write_json(scratch / _VOCODER_CONFIG, described)
-            write_tensors(scratch / _VOCODER_WEIGHTS, vocoder.tensors, {})
+            write_tensors(scratch / _VOCODER_WEIGHTS, vocoder.read_weights().tensors, {})
         save_weights(scratch, model.architecture, state or model.state_dict(), notes)
 
 
@@ -111,7 +111,8 @@ def open_folder(folder: Path) -> ModelSource:
             raise FinetuneError(
                 f"{folder / _VOCODER_CONFIG}: a field is missing. Restore the file."
             )
-        return Vocoder(parts[0], parts[1], read_tensors(folder / _VOCODER_WEIGHTS))
+        path = folder / _VOCODER_WEIGHTS
+        return Vocoder(parts[0], parts[1], lambda: Weights(path, read_tensors(path)))
 
     vocabulary = Vocabulary(text, units, chars)
     return ModelSource(

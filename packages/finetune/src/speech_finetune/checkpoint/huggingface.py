@@ -1,13 +1,14 @@
 """Models in the transformers layout, in a folder or on the hub."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from speech_finetune.checkpoint import assembly
+from speech_finetune.checkpoint.download import FindFile
 from speech_finetune.checkpoint.renaming import KeyTable, rename
 from speech_finetune.checkpoint.source import ModelSource, Vocoder, Weights
 from speech_finetune.checkpoint.tensors import read_tensors
@@ -19,9 +20,6 @@ from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import UNK_ID, TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
-
-FindFile = Callable[[str], Path | None]
-"""Returns one of the model's files, downloading it if need be, or None if there is none."""
 
 _SPEECH = r"^(speech_encoder\..*)"
 TRANSFORMERS_KEYS: KeyTable = (
@@ -123,16 +121,12 @@ _VOCODER_KEYS = re.compile(
 )
 
 
-def file_in(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).is_file() else None
-
-
 def open_transformers(name: str, config: dict[str, Any], find: FindFile) -> ModelSource:
     architecture = read_architecture(name, config)
 
     def read_weights() -> Weights:
         origin, tensors = read_shards(name, find)
-        tensors = {key: t for key, t in tensors.items() if not key.startswith("vocoder.")}
+        tensors = {key: t for key, t in tensors.items() if not key.startswith(Vocoder.PREFIX)}
         shared = tensors.pop(SHARED_TABLE, None)
         weights = rename(origin, tensors, architecture, TRANSFORMERS_KEYS)
         if shared is not None:
@@ -141,10 +135,12 @@ def open_transformers(name: str, config: dict[str, Any], find: FindFile) -> Mode
         return weights
 
     def read_vocoder() -> Vocoder | None:
-        tensors = {k: t for k, t in read_shards(name, find)[1].items() if k.startswith("vocoder.")}
+        origin, stored = read_shards(name, find, Vocoder.PREFIX)
+        tensors = {key: t for key, t in stored.items() if key.startswith(Vocoder.PREFIX)}
         settings = {key: value for key, value in config.items() if _VOCODER_KEYS.match(key)}
-        languages = _optional_json(find, "generation_config.json").get("vocoder_lang_code_to_id")
-        return Vocoder(settings, languages or {}, tensors) if tensors else None
+        languages = optional_json(find, "generation_config.json").get("vocoder_lang_code_to_id")
+        vocoder = Vocoder(settings, languages or {}, lambda: Weights(origin, tensors))
+        return vocoder if tensors else None
 
     vocabulary = _vocabulary(name, config, architecture, find)
     return ModelSource(name, architecture, vocabulary, read_weights, read_vocoder=read_vocoder)
@@ -159,7 +155,7 @@ def require_values(name: str, config: dict[str, Any], fixed: Mapping[str, tuple[
             )
 
 
-def _optional_json(find: FindFile, file: str) -> dict[str, Any]:
+def optional_json(find: FindFile, file: str) -> dict[str, Any]:
     path = find(file)
     return read_json(path) if path else {}
 
@@ -207,9 +203,9 @@ def _vocabulary(
             )
         return value
 
-    generation = _optional_json(find, "generation_config.json")
+    generation = optional_json(find, "generation_config.json")
     # Languages that a user added with `add_special_tokens` are only in the tokenizer's files.
-    added = _optional_json(find, "tokenizer_config.json").get("added_tokens_decoder", {})
+    added = optional_json(find, "tokenizer_config.json").get("added_tokens_decoder", {})
     language_ids = {
         tag[1]: int(index)
         for index, token in added.items()
@@ -228,20 +224,23 @@ def _vocabulary(
     speech_languages = list(generation.get("vocoder_lang_code_to_id", {}))
     unit_ids = generation.get("t2u_lang_code_to_id")
     num_units = require(config.get("unit_hifi_gan_vocab_size"), "unit_hifi_gan_vocab_size")
+    unit_set = str(config.get("unit_set") or "")
     if architecture.version == "v1":
-        return Vocabulary(text, UnitTokenizer(num_units, unit_ids or {}), None)
-    units = UnitTokenizer.with_languages(num_units, list(unit_ids or speech_languages))
+        return Vocabulary(text, UnitTokenizer(num_units, unit_ids or {}, unit_set), None)
+    units = UnitTokenizer.with_languages(num_units, list(unit_ids or speech_languages), unit_set)
     char_ids = require(generation.get("char_to_id"), "generation_config.json, with char_to_id,")
     return Vocabulary(text, units, CharTokenizer(char_ids, UNK_ID))
 
 
-def read_shards(name: str, find: FindFile) -> tuple[Path, dict[str, Tensor]]:
+def read_shards(name: str, find: FindFile, prefix: str = "") -> tuple[Path, dict[str, Tensor]]:
+    """Only the shards that have a key with `prefix` are fetched."""
     for file in "model.safetensors", "pytorch_model.bin":
         if whole := find(file):
             return whole, read_tensors(whole)
         if index := find(f"{file}.index.json"):
             tensors: dict[str, Tensor] = {}
-            for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
+            shards = read_json(index).get("weight_map", {})
+            for shard in sorted({shard for key, shard in shards.items() if key.startswith(prefix)}):
                 path = find(shard)
                 if path is None:
                     raise FinetuneError(f"{index}: {shard} is missing. Copy the whole model.")

@@ -91,7 +91,7 @@ def read_meta_weights(
     weights = rename(path, tensors, architecture, usual, *FAIRSEQ_KEYS.values())
     _convert_tables(weights.tensors)
     if chars is not None and _CHAR_TABLE in weights.tensors:
-        _reorder_rows(weights.tensors[_CHAR_TABLE], _char_rows(chars))
+        reorder_characters(weights.tensors[_CHAR_TABLE], chars)
     return weights
 
 
@@ -108,11 +108,11 @@ def _convert_tables(tensors: dict[str, Tensor]) -> None:
         tensors[assembly.UNIT_TABLE] = tensors[assembly.UNIT_PROJECTION]
 
 
-def _char_rows(chars: CharTokenizer) -> list[int]:
+def reorder_characters(table: Tensor, chars: CharTokenizer) -> None:
     """fairseq lists the four control symbols, then the characters by code point."""
     pieces = sorted(chars.ids, key=chars.ids.__getitem__)[4:]
     row_of = {piece: row for row, piece in enumerate(sorted(pieces), start=4)}
-    return [0, 1, 2, 3, *(row_of[piece] for piece in pieces)]
+    _reorder_rows(table, [0, 1, 2, 3, *(row_of[piece] for piece in pieces)])
 
 
 def _reorder_rows(table: Tensor, rows: list[int]) -> None:

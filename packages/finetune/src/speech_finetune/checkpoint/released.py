@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from speech_finetune.vocab.units import METAS_UNIT_COUNT
+
 _NLLB_200_LANGUAGES = """
     ace ace_Latn acm acq aeb afr ajp aka amh apc arb ars ary arz asm ast awa ayr azb azj bak bam ban
     bel bem ben bho bjn bjn_Latn bod bos bug bul cat ceb ces cjk ckb crh cym dan deu dik dyu dzo ell
@@ -28,7 +30,7 @@ _UNIT_LANGUAGES = """
 _MEDIUM = "https://huggingface.co/facebook/seamless-m4t-medium/resolve/main"
 _LARGE = "https://huggingface.co/facebook/seamless-m4t-large/resolve/main"
 _V2_LARGE = "https://huggingface.co/facebook/seamless-m4t-v2-large/resolve/main"
-_UNITS = {"num_units": 10000, "unit_langs": _UNIT_LANGUAGES.split()}
+_UNITS = {"num_units": METAS_UNIT_COUNT, "unit_langs": _UNIT_LANGUAGES.split()}
 
 MODELS: dict[str, dict[str, Any]] = {
     "seamlessM4T_medium": {

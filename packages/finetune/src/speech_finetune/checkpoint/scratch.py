@@ -9,7 +9,7 @@ from speech_finetune.model.architecture import NANO, NANO_V2
 from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.languages import find_language, iso_code
 from speech_finetune.vocab.text import DATA_TAG_COUNT, TextTokenizer, train_sentencepiece
-from speech_finetune.vocab.units import UnitTokenizer
+from speech_finetune.vocab.units import UnitTokenizer, count_of
 from speech_finetune.vocab.vocabulary import Vocabulary
 
 ARCHITECTURES = {"nano": NANO, "nano_v2": NANO_V2}
@@ -17,7 +17,6 @@ _MAX_MERGES = 1000
 _MOST_TEXTS = 50_000
 USUAL_TEXT_VOCAB_SIZE = _MAX_MERGES + 100
 """With an alphabet and a few tags, for sizing a model before there is any data."""
-_NUM_UNITS = 10000  # As many as Meta's unit extractor gives.
 
 
 def sample_texts(texts: Iterable[str], count: int) -> list[str]:
@@ -30,12 +29,14 @@ def sample_texts(texts: Iterable[str], count: int) -> list[str]:
     return sample
 
 
-def create_source(name: str, texts: list[str], languages: Iterable[str]) -> ModelSource:
+def create_source(
+    name: str, texts: list[str], languages: Iterable[str], unit_set: str = ""
+) -> ModelSource:
     released = {code for card in CARDS.values() for code in card.get("langs", ())}
     ordered = sorted({find_language(one, released) or iso_code(one) or one for one in languages})
     model = train_sentencepiece(texts, _MAX_MERGES, model_type="bpe")
     text = TextTokenizer.with_languages(model, ordered)
-    units = UnitTokenizer.with_languages(_NUM_UNITS, ordered)
+    units = UnitTokenizer.with_languages(count_of(unit_set), ordered, unit_set)
     # The tables get the spare rows that Meta's have.
     architecture = replace(
         ARCHITECTURES[name],

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -25,11 +25,15 @@ class Weights:
 
 @dataclass(frozen=True)
 class Vocoder:
-    """transformers' own. It is not run here, only kept for the way back."""
+    """In the layout of a whole transformers model, whatever its origin."""
+
+    PREFIX: ClassVar[str] = "vocoder."
 
     config: dict[str, Any]
     language_ids: dict[str, int]
-    tensors: dict[str, Tensor]
+    read_weights: Callable[[], Weights]
+    speakers: dict[str, list[int]] = field(default_factory=dict)
+    """Each language's own, with its default first. transformers does not record them."""
 
 
 @dataclass(frozen=True)

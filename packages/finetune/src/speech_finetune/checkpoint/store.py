@@ -7,9 +7,9 @@ from pathlib import Path
 
 from speech_finetune.checkpoint import adapter, assembly, folder, released, scratch
 from speech_finetune.checkpoint.cards import CARD_IN_FOLDER, card_architecture, open_card
-from speech_finetune.checkpoint.download import hub_file, is_hub_id
+from speech_finetune.checkpoint.download import file_in, hub_file, is_hub_id
 from speech_finetune.checkpoint.growing import grow_tables
-from speech_finetune.checkpoint.huggingface import file_in, open_transformers
+from speech_finetune.checkpoint.huggingface import open_transformers
 from speech_finetune.checkpoint.meta import read_meta_weights
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.errors import FinetuneError, suggestion

@@ -46,6 +46,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return dict(content)
 
 
+def read_sections(path: Path) -> dict[str, Tensor]:
+    """The tensors of each dictionary in a file, as "section/name". Those of "model" are bare."""
+    content = read_weight_file(path)
+    tensors: dict[str, Tensor] = {}
+    for section, part in content.items() if isinstance(content, dict) else ():
+        prefix = "" if section == "model" or not isinstance(part, dict) else f"{section}/"
+        named = part if isinstance(part, dict) else {section: part}
+        tensors |= {f"{prefix}{name}": t for name, t in named.items() if isinstance(t, Tensor)}
+    return tensors
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
     with atomic_path(path) as scratch:
         scratch.touch()

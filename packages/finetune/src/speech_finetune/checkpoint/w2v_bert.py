@@ -1,24 +1,21 @@
 """A model from scratch whose Conformer is w2v-BERT's, as v2's was."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from speech_finetune.checkpoint.assembly import TEXT_TABLE, empty_model
-from speech_finetune.checkpoint.download import hub_file, is_hub_id
+from speech_finetune.checkpoint.download import FindFile, files_of
 from speech_finetune.checkpoint.huggingface import (
     TRANSFORMERS_KEYS,
-    FindFile,
-    file_in,
     read_shards,
     require_values,
 )
 from speech_finetune.checkpoint.renaming import foreign_name
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.errors import FinetuneError, abridged
-from speech_finetune.files import read_json, user_path
+from speech_finetune.files import read_json
 from speech_finetune.model.architecture import Architecture
 
 _TABLE_SCALE = 0.25
@@ -41,9 +38,7 @@ _FIXED = {
 
 def with_speech_encoder(source: ModelSource, name: str, layers: int | None) -> ModelSource:
     """The whole model takes the encoder's width."""
-    find: FindFile = partial(hub_file, name)
-    if user_path(name).is_dir() or not is_hub_id(name):
-        find = partial(file_in, user_path(name))
+    find = files_of(name)
     if (path := find("config.json")) is None:
         raise FinetuneError(
             f"model.speech_encoder: {name} has no config.json. "

@@ -13,6 +13,12 @@ _MODEL_HELP = (
     "seamlessM4T_medium, seamlessM4T_large, seamlessM4T_v2_large, a card YAML, "
     "a transformers folder or hub id, or a run's --out folder"
 )
+_EXTRACTOR_HELP = (
+    "xlsr2_1b_v2 (default), a card YAML, a wav2vec 2.0 folder or hub id, "
+    "or the .units folder of an earlier --fit-kmeans"
+)
+_ALIGNER_HELP = "v2: nar_t2u_aligner (default for Meta's units), a card, a .units folder, or fit"
+_VOCODER_HELP = "vocoder_36langs, vocoder_v2, a card YAML, or a transformers folder or hub id"
 _SETTINGS_HELP = (
     "settings, which win over --config: optim.lr, optim.warmup_steps, data.batch_size, seed, "
     "eval_steps, patience, model.freeze, trainer.max_epochs (or any other argument of "
@@ -32,9 +38,18 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = {}
     for name, summary, add_flags in (
         ("check", "Find every problem in a data file, by line.", _check_flags),
+        (
+            "prepare",
+            "Add the units and durations that speech output is trained on.",
+            _prepare_flags,
+        ),
         ("train", "Train a model, and keep the best.", _train_flags),
-        ("evaluate", "Score a model: losses, WER, CER, BLEU and chrF++.", _evaluate_flags),
-        ("translate", "Print one line of text for each recording or text.", _translate_flags),
+        (
+            "evaluate",
+            "Score a model: losses, WER, BLEU and more, also of its speech.",
+            _evaluate_flags,
+        ),
+        ("translate", "Translate recordings or texts, to text or to speech.", _translate_flags),
         ("export", "Write a model for transformers, or for Meta's code.", _export_flags),
         ("plan", "Estimate which recipes fit on a GPU, with no download.", _plan_flags),
         ("demo", "Train a tiny model on built-in speech, with no download.", _demo_flags),
@@ -76,7 +91,18 @@ def _decoding_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
+    _device_flag(parser)
+
+
+def _device_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda:N")
+
+
+def _voice_flags(parser: argparse.ArgumentParser, flag: str, metavar: str, meaning: str) -> None:
+    group = parser.add_argument_group("speech output")
+    group.add_argument(flag, metavar=metavar, help=meaning)
+    group.add_argument("--vocoder", metavar="V", help=f"{_VOCODER_HELP} (default: the model's own)")
+    group.add_argument("--speaker", type=int, metavar="N", help="default: the language's first")
 
 
 def _mode_flag(parser: argparse.ArgumentParser, default: str = "SPEECH_TO_TEXT") -> None:
@@ -128,7 +154,33 @@ def _export_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser)
     parser.add_argument("--format", required=True, type=str.lower, choices=EXPORT_FORMATS)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--vocoder", metavar="M", help="a transformers model to take it from")
+    parser.add_argument("--vocoder", metavar="V", help=_VOCODER_HELP)
+
+
+def _prepare_flags(parser: argparse.ArgumentParser) -> None:
+    for flag, metavar, meaning in (
+        ("--model", "M", f"the one to be trained: {_MODEL_HELP}; or nano or nano_v2"),
+        ("--data", "FILE", "rows with target audio, or whose source is in the target's language"),
+        ("--out", "FILE", "the new manifest, as NAME.jsonl; the same command resumes"),
+    ):
+        parser.add_argument(flag, required=True, metavar=metavar, help=meaning)
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE, if it exists")
+    for flag, kind, metavar, meaning in (
+        ("--extractor", str, "E", _EXTRACTOR_HELP),
+        ("--layer", int, "N", "counted from 1 (default: 35 for a card, else the middle one)"),
+        ("--kmeans", str, "FILE", "the centroids, as .npy (default: the extractor's own)"),
+        ("--fit-kmeans", int, "K", "fit K centroids to this data, for a model from scratch"),
+        ("--aligner", str, "A", _ALIGNER_HELP),
+    ):
+        parser.add_argument(flag, type=kind, metavar=metavar, help=meaning)
+    parser.add_argument(
+        "--keep-repeats",
+        action="store_true",
+        help="for v1: write a unit for every 20 ms, as for v2",
+    )
+    _max_seconds_flag(parser, "a longer target recording gets no units")
+    _device_flag(parser)
+    _reading_flags(parser, with_split=True)
 
 
 def _train_flags(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +215,7 @@ def _evaluate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loss-only", action="store_true", help="do not decode")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--hypotheses", metavar="FILE", help="write the translations as JSON lines")
+    _voice_flags(parser, "--asr", "MODEL", "score the speech with this Whisper folder or hub id")
     _reading_flags(parser, with_split=True)
 
 
@@ -174,6 +227,7 @@ def _translate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", action="store_true", help="the inputs are texts, or - for stdin")
     parser.add_argument("--src-lang", metavar="L", help="the language of those texts")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="WAV, FLAC, MP3 or Ogg files")
+    _voice_flags(parser, "--speech-out", "DIR", "also write a 16 kHz WAV file for each input")
 
 
 def _plan_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,14 @@ from typing import Any
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
 from speech_finetune.cli.data_report import report_lines
+from speech_finetune.files import user_path
 from speech_finetune.modes import Mode
+from speech_finetune.reading import Reading
 from speech_finetune.results import Scores, TrainResult
 from speech_telemetry import TelemetryError, summarize
 
-_SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++"}
+_SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++", "uer": "UER"}
+_SCORE_NAMES |= {f"asr_{field}": f"ASR-{_SCORE_NAMES[field]}" for field in ("wer", "cer", "bleu")}
 _PHASES = {"startup": "start-up", "data": "waiting for data", "validation": "evaluation"}
 
 
@@ -34,15 +37,10 @@ def _reading(arguments: Namespace) -> dict[str, Any]:
 def _reading_flags(arguments: Namespace) -> list[str]:
     """The flags with which `evaluate` reads a file as this command has."""
     options = _reading(arguments)
-    flags = [
-        word
-        for role, name in options.pop("columns").items()
-        for word in ("--column", f"{role}={name}")
-    ]
-    options["mode"] = arguments.mode == Mode.TEXT_TO_TEXT and arguments.mode
-    for name, value in options.items():
-        flags += [f"--{name.replace('_', '-')}", value] if value else []
-    return flags
+    options["audio_root"] = arguments.audio_root and user_path(arguments.audio_root)
+    return Reading(**options).flags() + ["--mode", arguments.mode] * (
+        arguments.mode == Mode.TEXT_TO_TEXT
+    )
 
 
 def _check(arguments: Namespace) -> int:
@@ -67,6 +65,18 @@ def _export(arguments: Namespace) -> None:
         vocoder=arguments.vocoder,
     )
     print(f"The model is in {folder}.")
+
+
+def _prepare(arguments: Namespace) -> None:
+    names = "extractor layer kmeans fit_kmeans aligner keep_repeats max_seconds device overwrite"
+    options = {name: getattr(arguments, name) for name in names.split()}
+    done = api.prepare(
+        arguments.model, arguments.data, arguments.out, **options, **_reading(arguments)
+    )
+    durations = "" if done.with_durations is None else f", {done.with_durations} with durations"
+    print(f"{done.manifest} has {done.rows} rows: {done.with_units} with units{durations}.")
+    if done.fitted:
+        print(f"Prepare this model's other files with --extractor {shlex.quote(str(done.fitted))}")
 
 
 def _train(arguments: Namespace) -> None:
@@ -148,6 +158,9 @@ def _evaluate(arguments: Namespace) -> None:
         beam_size=arguments.beam_size,
         loss_only=arguments.loss_only,
         hypotheses=arguments.hypotheses,
+        asr=arguments.asr,
+        vocoder=arguments.vocoder,
+        speaker=arguments.speaker,
         device=arguments.device,
         mode=arguments.mode,
         **_reading(arguments),
@@ -162,7 +175,7 @@ def _table(*columns: Scores) -> str:
         if None not in values:
             digits = 2 if field in _SCORE_NAMES else 4 if field.endswith("loss") else 0
             name = _SCORE_NAMES.get(field, field.replace("_", " "))
-            lines.append(f"{name:<10}" + "".join(f"{value:>10.{digits}f}" for value in values))
+            lines.append(f"{name:<14}" + "".join(f"{value:>10.{digits}f}" for value in values))
     return "\n".join(lines)
 
 
@@ -181,6 +194,9 @@ def _translate(arguments: Namespace) -> None:
         batch_size=arguments.batch_size,
         beam_size=arguments.beam_size,
         device=arguments.device,
+        speech_out=arguments.speech_out,
+        vocoder=arguments.vocoder,
+        speaker=arguments.speaker,
     ):
         print(line)
 
@@ -214,7 +230,7 @@ def _demo(arguments: Namespace) -> None:
 
     demo = run_demo(arguments.out)
     print("\nOn phrases that the model never heard in training:")
-    print(f"{'':<10}{'before':>10}{'after':>10}\n{_table(demo.before, demo.after)}\n")
+    print(f"{'':<14}{'before':>10}{'after':>10}\n{_table(demo.before, demo.after)}\n")
     for clip, text in demo.translations.items():
         mark = "" if text == clip.spanish else f"  (should be: {clip.spanish})"
         print(f"{clip.audio.name}: {clip.english} -> {text}{mark}")
@@ -229,6 +245,7 @@ def _demo(arguments: Namespace) -> None:
 COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "check": _check,
     "export": _export,
+    "prepare": _prepare,
     "train": _train,
     "evaluate": _evaluate,
     "translate": _translate,

@@ -14,6 +14,7 @@ from speech_finetune.data.sampler import Draw
 from speech_finetune.model.architecture import FBANK_BINS
 from speech_finetune.model.unity import SourceIds
 from speech_finetune.vocab import text, units
+from speech_finetune.vocab.chars import Spelling, joined
 
 
 class Targets(NamedTuple):
@@ -26,6 +27,14 @@ class Targets(NamedTuple):
     """The id that should follow each of those."""
 
 
+class SpelledUnits(NamedTuple):
+    """v2's targets."""
+
+    spelling: Spelling
+    labels: Tensor
+    """The id of each packed position."""
+
+
 class Batch(NamedTuple):
     """A named tuple, since Lightning and torch know how to move and pin those."""
 
@@ -33,7 +42,7 @@ class Batch(NamedTuple):
     """(recordings, frames, 80). The rows with a recording come before those with a text."""
     frames: list[int]
     text: Targets
-    units: Targets | None
+    units: Targets | SpelledUnits | None
     unit_rows: list[int]
     """The rows that have units."""
     places: list[tuple[str, int]]
@@ -59,17 +68,26 @@ def source_ids_of(texts: Sequence[Sequence[int]]) -> SourceIds | None:
 
 
 def collate(examples: Sequence[Example], features: Sequence[Tensor], draw: Draw) -> Batch:
-    unit_ids = {row: example.unit_ids for row, example in enumerate(examples) if example.unit_ids}
+    spoken = {row: example for row, example in enumerate(examples) if example.unit_ids}
     return Batch(
         *pad_features(features),
         text=targets_of([example.text_ids for example in examples], text.PAD_ID),
-        units=targets_of(list(unit_ids.values()), units.PAD_ID) if unit_ids else None,
-        unit_rows=list(unit_ids),
+        units=unit_targets(list(spoken.values())) if spoken else None,
+        unit_rows=list(spoken),
         places=[(str(example.row.manifest), example.row.line) for example in examples],
         draw=draw,
         seconds=sum(seconds_in(example.frames) for example in examples if example.frames),
         source_texts=source_ids_of([one.source_ids for one in examples if one.source_ids]),
     )
+
+
+def unit_targets(examples: Sequence[Example]) -> Targets | SpelledUnits:
+    ids = [example.unit_ids or () for example in examples]
+    if spellings := [example.spelling for example in examples if example.spelling]:
+        return SpelledUnits(
+            joined(spellings), torch.from_numpy(np.concatenate(ids, dtype=np.int64))
+        )
+    return targets_of(ids, units.PAD_ID)
 
 
 def targets_of(sequences: Sequence[Sequence[int]], pad_id: int) -> Targets:

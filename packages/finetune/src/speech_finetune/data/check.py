@@ -15,6 +15,7 @@ from speech_finetune.data.measuring import measure_clips
 from speech_finetune.errors import FinetuneError, abridged, suggestion
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
+from speech_finetune.vocab.chars import Spelling, durations_by_id
 from speech_finetune.vocab.languages import find_language, iso_code
 from speech_finetune.vocab.text import UNK_ID
 from speech_finetune.vocab.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ from speech_finetune.vocab.vocabulary import Vocabulary
 Fault = tuple[str, str]
 """A kind and an explanation."""
 NO_TEXT_ENCODER = "the model has no text encoder, so it reads only speech. Use a whole model."
+NO_T2U = "the model has no text-to-unit part, so it writes only text. Use a whole model."
 
 
 def longest_clip(architecture: Architecture) -> float:
@@ -39,16 +41,8 @@ def unknown_language(language: str, known: Mapping[str, int]) -> str:
 
 
 def require_mode(architecture: Architecture, mode: Mode, model: str) -> None:
-    if mode.trains_units and not architecture.has_unit_loss:
-        reason = (
-            "training the text-to-unit part of a v2 model is not supported yet"
-            if architecture.has_t2u
-            else "it has no text-to-unit part"
-        )
-        raise FinetuneError(
-            f"{model} cannot be trained in {mode.value}: {reason}. Use --mode SPEECH_TO_TEXT, "
-            "or a v1 model (seamlessM4T_medium, seamlessM4T_large or nano)."
-        )
+    if mode.trains_units and not architecture.has_t2u:
+        raise FinetuneError(f"{model}: {NO_T2U}")
     if mode is Mode.TEXT_TO_TEXT and not architecture.has_text_encoder:
         raise FinetuneError(f"{model}: {NO_TEXT_ENCODER}")
 
@@ -60,6 +54,7 @@ def check_rows(
     mode: Mode | None = None,
     max_seconds: float = math.inf,
     examples: Examples | None = None,
+    model: str = "MODEL",
 ) -> Corpus:
     """Raise for mistakes in the manifest, and skip what is unusable. `mode` is None in scoring."""
     checker = Checker(architecture, vocabulary, mode, max_seconds)
@@ -67,8 +62,11 @@ def check_rows(
         Remark(row.manifest, row.line, *fault) for row in rows for fault in checker.mistakes(row)
     )
     corpus = checker.sort(rows, examples, has_mistakes=False)
+    corpus.prepare_flags = ["--model", model, *rows.reading.flags()]
     if not corpus:
-        raise FinetuneError(f"{corpus.manifest}: no row can be used.{by_kind(corpus.skipped)}")
+        raise FinetuneError(
+            f"{corpus.manifest}: no row can be used.{by_kind(corpus.skipped)}{corpus.remedy()}"
+        )
     return corpus
 
 
@@ -78,7 +76,12 @@ def require_units(corpora: Sequence[Corpus], mode: Mode) -> None:
         raise FinetuneError(
             f"{corpora[0].manifest}: {mode.value} needs units, and no row has any that can be "
             f"used. Add them, or use --mode SPEECH_TO_TEXT.{by_kind(corpora[0].flawed)}"
+            + "".join(corpus.remedy() for corpus in corpora)
         )
+
+
+class _UnusableUnitsError(Exception):
+    """Its arguments are those of a `Fault`."""
 
 
 class Checker:
@@ -90,7 +93,7 @@ class Checker:
         max_seconds: float,
     ) -> None:
         self._architecture, self._mode = architecture, mode
-        self._text, self._units = vocabulary.text, vocabulary.units
+        self._text, self._units, self._chars = vocabulary.text, vocabulary.units, vocabulary.chars
         self._max_seconds = min(max_seconds, longest_clip(architecture))
         known = self._text.language_ids
         self._code = cache(lambda written: find_language(written, known) or "")
@@ -103,7 +106,14 @@ class Checker:
                 yield "unknown language", self._unknown(language)
         if row.audio is None and not self._architecture.has_text_encoder:
             yield "missing audio", NO_TEXT_ENCODER
-        if row.units and self._units:
+        if row.units and self._units and row.unit_set not in ("", self._units.unit_set):
+            own = f"of the set {self._units.unit_set}" if self._units.unit_set else "others"
+            explanation = (
+                f"the units are of the set {row.unit_set}, and the model's are {own}. Prepare "
+                "every file with the model's --extractor, or use --mode SPEECH_TO_TEXT."
+            )
+            yield "other units", explanation
+        elif row.units and self._units:
             count, units = self._units.num_units, np.asarray(row.units)
             if units.min() < 0 or units.max() >= count:
                 wrong = next(unit for unit in row.units if not 0 <= unit < count)
@@ -142,27 +152,29 @@ class Checker:
                 "model.new_characters=true, or respell the text."
             )
             flaws.append(("unknown characters", explanation))
-        has_units = False
+        unit_ids = spelling = None
         if language and (row.units or (self._mode and self._mode.trains_units)):
-            fault = self._fault_of_units(row, language)
-            if fault and self._mode is Mode.TEXT_TO_SPEECH:
-                faults.append(fault)
-            elif fault:
-                flaws.append((fault[0], f"{fault[1]} Its text is used."))
-            has_units = not fault
+            try:
+                unit_ids, spelling = self._speech(row, pieces, language)
+            except _UnusableUnitsError as error:
+                kind, explanation = error.args
+                if self._mode is Mode.TEXT_TO_SPEECH:
+                    faults.append((kind, explanation))
+                else:
+                    flaws.append((kind, f"{explanation} Its text is used."))
         if faults:
             explanation = " Also, ".join(text for _, text in faults)
             corpus.skipped.append(Remark(row.manifest, row.line, faults[0][0], explanation))
             return
         corpus.flawed += [Remark(row.manifest, row.line, *flaw) for flaw in flaws]
-        units = self._units if has_units else None
         corpus.examples.append(
             Example(
                 row if language == row.language else replace(row, language=language),
                 frames,
                 self._text.as_target(pieces, language),
-                units.encode_target(row.units or (), language) if units else None,
+                unit_ids,
                 self._text.as_source(source, self._code(row.source_language)) if source else None,
+                spelling,
             )
         )
         corpus.frames += frames
@@ -178,12 +190,35 @@ class Checker:
             faults.append(("text too long", explanation))
         return pieces
 
-    def _fault_of_units(self, row: Row, language: str) -> Fault | None:
+    def _speech(
+        self, row: Row, pieces: list[int], language: str
+    ) -> tuple[Sequence[int], Spelling | None]:
         most = self._architecture.unit_max_seq_len - 2
         if self._units is None or language not in self._units.language_ids:
-            return "text-only language", f"the model cannot speak '{language}'."
+            raise _UnusableUnitsError("text-only language", f"the model cannot speak '{language}'.")
         if not row.units:
-            return "no units", "target.units is missing."
+            raise _UnusableUnitsError("no units", "target.units is missing.")
         if len(row.units) > most:
-            return "too many units", f"there are {len(row.units)} units, and the limit is {most}."
-        return None
+            explanation = f"there are {len(row.units)} units, and the limit is {most}."
+            raise _UnusableUnitsError("too many units", explanation)
+        if self._chars is None:
+            return self._units.encode_target(row.units, language), None
+        if not row.durations:
+            raise _UnusableUnitsError("no durations", "target.durations is missing.")
+        spelling = self._chars.spell(self._text.as_target(pieces, language), self._text)
+        durations, count = row.durations, len(spelling.ids)
+        if UNK_ID in pieces:
+            durations = durations_by_id(durations, row.text, self._text)
+        if len(durations) != count or sum(durations) != len(row.units) or min(durations) < 0:
+            raise _UnusableUnitsError(
+                "wrong durations",
+                f"{count} characters need as many durations, of 0 or more, that add up to "
+                f"{len(row.units)} units; there are {len(durations)}, which add up to "
+                f"{sum(durations)}.",
+            )
+        if count > self._architecture.char_max_seq_len:
+            explanation = f"there are {count} characters, too many to speak."
+            raise _UnusableUnitsError("too many units", explanation)
+        return self._units.encode(row.units), spelling._replace(
+            durations=np.array(durations, np.int64)
+        )

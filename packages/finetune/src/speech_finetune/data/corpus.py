@@ -1,6 +1,7 @@
 """The rows that a model can use, and an account of the rest."""
 
 import logging
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.errors import abridged
 
 log = logging.getLogger(__name__)
+
+_MENDED_BY_PREPARE = ("no units", "no durations", "wrong durations")
 
 
 class Corpus:
@@ -24,6 +27,7 @@ class Corpus:
         self.flawed: list[Remark] = []
         """Rows that are used, though not in full."""
         self.unknown_characters = Counter[str]()
+        self.prepare_flags: list[str] = []
 
     def __len__(self) -> int:
         return self.clips + self.texts
@@ -35,6 +39,16 @@ class Corpus:
         for verdict, remarks in ("skipped", self.skipped), ("used in part", self.flawed):
             if remarks:
                 log.warning("%s: %d %s.%s", self.manifest, len(remarks), verdict, by_kind(remarks))
+        if remedy := self.remedy():
+            log.warning("%s", remedy.lstrip())
+
+    def remedy(self) -> str:
+        """The command that adds missing units and durations, on new lines, if there are any."""
+        if not any(remark.kind in _MENDED_BY_PREPARE for remark in self.skipped + self.flawed):
+            return ""
+        out = self.manifest.with_name(f"{self.manifest.name.partition('.')[0]}-prepared.jsonl")
+        flags = shlex.join([*self.prepare_flags, "--data", str(self.manifest), "--out", str(out)])
+        return f"\nTo add them from the targets' recordings:\n  speech-finetune prepare {flags}"
 
     def remarks(self) -> Iterator[dict[str, object]]:
         """Every remark, since `report` shows only the first few of each kind."""

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from speech_finetune.data.audio import WHOLE, Span
 from speech_finetune.data.spool import Spool
 from speech_finetune.errors import abridged, raise_all
+from speech_finetune.reading import Reading
+from speech_finetune.results import Problem
+from speech_finetune.vocab.chars import Spelling
 
 FRAMES_PER_SOURCE_ID = 16
 """What a text's id counts for in batching: so many frames give the decoder one state to read."""
@@ -25,6 +28,12 @@ class Remark(NamedTuple):
     line: int
     kind: str
     explanation: str
+
+    def as_problem(self, *, is_usable: bool) -> Problem:
+        file, message = str(self.manifest), self.explanation
+        return Problem(
+            file=file, line=self.line, kind=self.kind, message=message, is_usable=is_usable
+        )
 
 
 def raise_mistakes(mistakes: Iterable[Remark]) -> None:
@@ -49,6 +58,8 @@ class Row:
     span: Span = WHOLE
     source_text: str = ""
     source_language: str = ""
+    unit_set: str = ""
+    durations: Sequence[int] | None = None
 
     @property
     def place(self) -> str:
@@ -65,6 +76,8 @@ class Example:
     text_ids: Sequence[int]
     unit_ids: Sequence[int] | None
     source_ids: Sequence[int] | None = None
+    spelling: Spelling | None = None
+    """For v2's units, with their durations."""
 
 
 class Lengths(NamedTuple):
@@ -75,17 +88,22 @@ class Lengths(NamedTuple):
     text: NDArray[np.int32]
     units: NDArray[np.int32]
     """0 without units."""
+    chars: NDArray[np.int32]
+    """0 without durations."""
 
-    def scored_tokens(self, indices: Sequence[int]) -> tuple[int, int]:
-        """How many text ids and unit ids count in the loss: all but the opening eos and tag."""
-        text, units = (int((ids[list(indices)] - 2).clip(0).sum()) for ids in self[1:])
-        return text, units
+    def scored_tokens(self, indices: Sequence[int]) -> tuple[int, int, int]:
+        """How many of each count in the loss: all but an opening eos and tag, if there are any."""
+        text, units, chars = (lengths[list(indices)] for lengths in self[1:])
+        units = np.where(chars > 0, units, (units - 2).clip(0))
+        return int((text - 2).sum()), int(units.sum()), int(chars.sum())
 
 
 class Rows(Spool[Row]):
-    def __init__(self, manifest: Path) -> None:
+    def __init__(self, manifest: Path, reading: Reading) -> None:
         super().__init__()
-        self.manifest = manifest
+        self.manifest, self.reading = manifest, reading
+        self.unit_set = ""
+        """The first that a row names."""
         self.mistakes: list[Remark] = []
         """Rows that cannot be read."""
         self.empty: list[Remark] = []
@@ -99,7 +117,7 @@ class Rows(Spool[Row]):
 
 
 class Examples(Spool[Example]):
-    """Their rows come back without units, since the ids have them."""
+    """Their rows come back without durations, and without units that the ids have."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,7 +129,7 @@ class Examples(Spool[Example]):
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(*np.array(self._lengths, dtype=np.int32).reshape(-1, 3).T)
+        return Lengths(*np.array(self._lengths, dtype=np.int32).reshape(-1, len(Lengths._fields)).T)
 
     @property
     def digest(self) -> str:
@@ -125,34 +143,38 @@ class Examples(Spool[Example]):
         size = example.frames or FRAMES_PER_SOURCE_ID * len(example.source_ids or ())
         lengths = array("i", [size, len(example.text_ids), len(example.unit_ids or ())])
         self._lengths += lengths
+        self._lengths.append(len(example.spelling.ids) if example.spelling else 0)
         self._digest.update(lengths.tobytes() + b"".join(_ids(example)))
         self.texts += not example.frames
 
     def _flatten(self, example: Example) -> tuple[Any, ...]:
-        row = _plain_row(replace(example.row, units=None) if example.row.units else example.row)
-        return len(self._manifests) - 1, row, example.frames, *_ids(example)
+        row = replace(example.row, units=None, durations=None) if example.unit_ids else example.row
+        return len(self._manifests) - 1, _plain_row(row), example.frames, *_ids(example)
 
     def _restore(self, values: tuple[Any, ...]) -> Example:
         manifest, row, frames, *ids = values
-        text, units, source = (array("i", one) for one in ids)
+        text, units, source = (array("i", one) for one in ids[:3])
+        spelling = Spelling(*(np.frombuffer(one, np.int64) for one in ids[3:])) if ids[3:] else None
         restored = _restored_row(self._manifests[manifest], row)
-        return Example(restored, frames, text, units or None, source or None)
+        return Example(restored, frames, text, units or None, source or None, spelling)
 
 
 def _plain_row(row: Row) -> tuple[Any, ...]:
     audio, span = row.audio and str(row.audio), () if row.span == WHOLE else tuple(row.span)
-    source = row.source_text, row.source_language
-    return row.line, audio, row.text, row.language, _as_bytes(row.units), span, *source
+    names = row.source_text, row.source_language, row.unit_set
+    numbers = _as_bytes(row.units), _as_bytes(row.durations)
+    return row.line, audio, row.text, row.language, *numbers, span, *names
 
 
 def _restored_row(manifest: Path, values: tuple[Any, ...]) -> Row:
-    line, audio, text, language, units, span, *source = values
-    units = array("i", units) or None
-    return Row(manifest, line, audio and Path(audio), text, language, units, Span(*span), *source)
+    line, audio, text, language, units, durations, span, *names = values
+    start = manifest, line, audio and Path(audio), text, language, array("i", units) or None
+    return Row(*start, Span(*span), *names, durations=array("i", durations) or None)  # type: ignore[misc]
 
 
 def _ids(example: Example) -> Iterable[bytes]:
-    return map(_as_bytes, (example.text_ids, example.unit_ids, example.source_ids))
+    yield from map(_as_bytes, (example.text_ids, example.unit_ids, example.source_ids))
+    yield from (np.asarray(part).tobytes() for part in example.spelling or ())
 
 
 def _as_bytes(ids: Sequence[int] | None) -> bytes:

@@ -4,15 +4,16 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from speech_finetune.data.audio import WHOLE, Span
 from speech_finetune.data.example import Remark, Row, Rows, raise_mistakes
 from speech_finetune.data.formats.corpora import audio_folders
 from speech_finetune.data.formats.detection import read_entries
-from speech_finetune.data.formats.entry import Entry, RowError, units_of
+from speech_finetune.data.formats.entry import Entry, RowError, numbers_of, unit_set_of
 from speech_finetune.data.formats.splits import metadata_in
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
@@ -23,6 +24,10 @@ from speech_finetune.vocab.languages import is_same_language
 log = logging.getLogger(__name__)
 
 _BYTE_RANGE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
+
+FindAudio = Callable[[str, Span], tuple[Path, Span]]
+Visitor = Callable[[Row, Entry, FindAudio], None]
+"""Sees more of each row than is kept, and may raise a `RowError`."""
 
 
 def read_manifest(
@@ -40,7 +45,12 @@ def read_manifest(
 
 
 def scan_manifest(
-    path: Path, with_units: bool, mode: Mode | None, reading: Reading, use: str | None = None
+    path: Path,
+    with_units: bool,
+    mode: Mode | None,
+    reading: Reading,
+    use: str | None = None,
+    visit: Visitor | None = None,
 ) -> Rows:
     """Without a mode, a row may have audio or source text. `use` is the split for the task."""
     if path.is_dir():
@@ -48,7 +58,7 @@ def scan_manifest(
         reading = reading if path.parent == folder else replace(reading, split=None)
     elif path.exists() and not path.is_file():
         raise FinetuneError(f"{path} can be read only once. Save it to a file first.")
-    rows, languages = Rows(path), set()
+    rows, languages = Rows(path, reading), set()
     folders = [*filter(None, [reading.audio_root]), path.parent, *audio_folders(path), Path()]
     folders = [folder for folder in folders if os.path.isdir(folder)]  # noqa: PTH112
     needs_text = mode is Mode.TEXT_TO_TEXT
@@ -59,7 +69,15 @@ def scan_manifest(
             continue
         try:
             row = _row(path, line, entry, mode, reading, folders)
-            rows.append(replace(row, units=units_of(entry.units)) if with_units else row)
+            unit_set = unit_set_of(entry.speech.unit_set)
+            rows.unit_set = rows.unit_set or unit_set
+            if with_units:
+                units = numbers_of(entry.speech.units, "units")
+                durations = units and numbers_of(entry.speech.durations, "durations")
+                row = replace(row, units=units, unit_set=unit_set, durations=durations)
+            if visit:
+                visit(row, entry, partial(_find_audio, folders=folders))
+            rows.append(row)
             languages.add(row.language)
         except RowError as error:
             rows.mistakes.append(Remark(path, line, error.kind, str(error)))
@@ -83,7 +101,7 @@ def _row(
             "no language",
         )
     if entry.audio.strip() and mode is not Mode.TEXT_TO_TEXT:
-        audio, span = _find_audio(entry, folders)
+        audio, span = _find_audio(entry.audio, entry.span, folders)
         return Row(path, line, audio, entry.text, language, None, span)
     if mode is not Mode.TEXT_TO_TEXT and ((mode and mode.needs_audio) or not entry.source_text):
         remedy = ", or use --mode TEXT_TO_TEXT" if entry.source_text else ""
@@ -96,8 +114,7 @@ def _row(
     )
 
 
-def _find_audio(entry: Entry, folders: list[Path]) -> tuple[Path, Span]:
-    written, span = entry.audio, entry.span
+def _find_audio(written: str, span: Span, folders: list[Path]) -> tuple[Path, Span]:
     if found := _find_file(written, folders):
         return found, span
     if (part := _BYTE_RANGE.fullmatch(written)) and (found := _find_file(part[1], folders)):

@@ -20,8 +20,8 @@ class Draw(NamedTuple):
     indices: Sequence[int]
     is_filler: bool = False
     """A filler counts for nothing. It keeps a rank in step when the data does not divide evenly."""
-    update_tokens: tuple[int, int] = (0, 0)
-    """The text and unit tokens of the whole update, over all its batches and ranks."""
+    update_tokens: tuple[int, int, int] = (0, 0, 0)
+    """The text ids, units and durations of the whole update, over all its batches and ranks."""
     seed: int | None = None
     """For augmentation and dropout. None outside training."""
 

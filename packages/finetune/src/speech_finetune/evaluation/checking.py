@@ -13,7 +13,7 @@ from speech_finetune.data.manifest import scan_manifest
 from speech_finetune.data.overlap import overlap
 from speech_finetune.modes import Mode
 from speech_finetune.reading import Reading
-from speech_finetune.results import DataReport, Problem
+from speech_finetune.results import DataReport
 from speech_finetune.vocab.languages import iso_code
 
 _BINS = (1, 2, 5, 10, 15, 20, 30, 45, 60, 90)
@@ -29,7 +29,7 @@ def check_file(
     max_seconds: float,
 ) -> DataReport:
     source = None if model is None or model in scratch.ARCHITECTURES else open_model(model)
-    has_units = mode.trains_units if mode else not source or source.architecture.has_unit_loss
+    has_units = mode.trains_units if mode else not source or source.architecture.has_t2u
     rows = scan_manifest(path, has_units, mode, reading)
     source = source or _model_for(rows, model or "nano")
     if mode:
@@ -42,13 +42,7 @@ def check_file(
         usable = [*usable, *overlap(rows, others)]
         rows.mistakes += others.mistakes
     problems = [
-        Problem(
-            file=str(remark.manifest),
-            line=remark.line,
-            kind=remark.kind,
-            message=remark.explanation,
-            is_usable=is_usable,
-        )
+        remark.as_problem(is_usable=is_usable)
         for is_usable, remarks in ((False, rows.mistakes + corpus.skipped), (True, usable))
         for remark in remarks
     ]
@@ -75,4 +69,4 @@ def _model_for(rows: Rows, name: str) -> ModelSource:
     """One from scratch, with each character of the data, and each of its languages in ISO 639."""
     texts = scratch.sample_texts((row.text + row.source_text for row in rows), len(rows))
     languages = {code for row in rows for code in (row.language, row.source_language)}
-    return scratch.create_source(name, texts or ["a"], filter(iso_code, languages))
+    return scratch.create_source(name, texts or ["a"], filter(iso_code, languages), rows.unit_set)

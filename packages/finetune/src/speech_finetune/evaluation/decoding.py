@@ -1,7 +1,7 @@
-"""Text output, by fairseq2's beam search."""
+"""Searching for the best sequence, with fairseq2's beam search."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from fairseq2.data.tokenizers import VocabularyInfo
@@ -16,7 +16,11 @@ from speech_finetune.errors import FinetuneError
 from speech_finetune.model.unity import SourceIds, UnitY
 from speech_finetune.vocab.text import BOS_ID, EOS_ID, PAD_ID, UNK_ID
 
+DAMAGED = "The model's output is not a number, so its weights are damaged. Use another copy."
 _PROMPT_LENGTH = 2
+
+Step = Callable[[Tensor, BatchLayout, Tensor, BatchLayout, IncrementalStateBag], Tensor]
+"""From the latest ids, what the decoder attends to, and its cache, to the next logits."""
 
 
 class Decoded(NamedTuple):
@@ -47,9 +51,9 @@ class _Beams(IncrementalState):
 class _Search(Seq2SeqModel):
     """One batch, in the form that fairseq2's generators call."""
 
-    def __init__(self, model: UnitY, beams: _Beams) -> None:
-        super().__init__(model.architecture.max_frames, model.architecture.text_max_seq_len)
-        self.model, self.beams = model, beams
+    def __init__(self, step: Step, beams: _Beams, eos: int, pad: int) -> None:
+        super().__init__(beams.layout.max_seq_len, _PROMPT_LENGTH + max(beams.limits) + 1)
+        self.step, self.beams, self.marks = step, beams, (eos, pad)
 
     def forward(  # type: ignore[override]
         self,
@@ -62,53 +66,74 @@ class _Search(Seq2SeqModel):
     ) -> Tensor:
         beams = self.beams
         state_bag.set_state(self, beams)
-        states = self.model.decode_text(ids, layout, beams.encoded, beams.layout, state_bag)
-        logits: Tensor = self.model.final_proj(states)
+        logits = self.step(ids, layout, beams.encoded, beams.layout, state_bag)
         written = state_bag.step_nr + 1 - _PROMPT_LENGTH
         if full := [row for row, limit in enumerate(beams.limits) if written >= limit]:
-            logits[full] = _only_eos(logits[full])
+            logits[full] = _only_eos(logits[full], *self.marks)
         return logits
 
 
-def _only_eos(logits: Tensor) -> Tensor:
+def _only_eos(logits: Tensor, eos: int, pad: int) -> Tensor:
     """Keep eos as likely as it is, and give the rest to pad, which the search never picks."""
     forced = torch.full_like(logits, -torch.inf)
-    forced[..., EOS_ID] = logits[..., EOS_ID]
-    logits[..., EOS_ID] = -torch.inf
-    forced[..., PAD_ID] = logits.logsumexp(dim=-1)
+    forced[..., eos] = logits[..., eos]
+    logits[..., eos] = -torch.inf
+    forced[..., pad] = logits.logsumexp(dim=-1)
     return forced
+
+
+def source_sizes(frames: Sequence[int], texts: SourceIds | None) -> list[int]:
+    """In frames, or what a text counts for."""
+    return [*frames, *(FRAMES_PER_SOURCE_ID * n for n in (texts.lengths if texts else ()))]
 
 
 @torch.inference_mode()
 def decode(
     model: UnitY,
-    features: Tensor,
-    frames: list[int],
+    encoded: tuple[Tensor, BatchLayout],
+    sizes: Sequence[int],
     prompts: Sequence[Sequence[int]],
     *,
     beam_size: int,
     max_ids: int | None = None,
-    texts: SourceIds | None = None,
+) -> list[Decoded]:
+    """Find the text for each padded source."""
+
+    def step(*arguments: Any) -> Tensor:
+        logits: Tensor = model.final_proj(model.decode_text(*arguments))
+        return logits
+
+    architecture = model.architecture
+    # 50 ids a second is far more than anyone says, even letter by letter.
+    limits = [max_ids or size // 2 + 24 for size in sizes]
+    vocabulary = VocabularyInfo(architecture.text_vocab_size, UNK_ID, BOS_ID, EOS_ID, PAD_ID)
+    return search(
+        step, vocabulary, encoded, prompts, limits, architecture.text_max_seq_len, beam_size
+    )
+
+
+def search(
+    step: Step,
+    vocabulary: VocabularyInfo,
+    encoded: tuple[Tensor, BatchLayout],
+    prompts: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    positions: int,
+    beam_size: int,
 ) -> list[Decoded]:
     """Each clip has a length limit of its own, since one for the batch would link their results."""
-    architecture = model.architecture
-    room = architecture.text_max_seq_len - _PROMPT_LENGTH - 1
-    # 50 ids a second is far more than anyone says, even letter by letter.
-    sizes = [*frames, *(FRAMES_PER_SOURCE_ID * n for n in (texts.lengths if texts else ()))]
-    limits = [min(room, max_ids or size // 2 + 24) for size in sizes]
-    encoded, layout = model.encode_padded(features, frames, texts)
+    limits = [min(limit, positions - _PROMPT_LENGTH - 1) for limit in limits]
+    marks = cast(tuple[int, int], (vocabulary.eos_idx, vocabulary.pad_idx))
     generator = BeamSearchSeq2SeqGenerator(
-        _Search(model, _Beams(encoded, layout, limits)),
-        VocabularyInfo(architecture.text_vocab_size, UNK_ID, BOS_ID, EOS_ID, PAD_ID),
+        _Search(step, _Beams(*encoded, limits), *marks),
+        vocabulary,
         beam_size=beam_size,
         max_gen_len=(0, max(limits) + 1),
     )
-    prompt_ids = torch.tensor(prompts, device=features.device)
+    prompt_ids = torch.tensor(prompts, device=encoded[0].device)
     try:
-        output = generator(encoded, layout, prompt_ids, BatchLayout.of(prompt_ids))
+        output = generator(*encoded, prompt_ids, BatchLayout.of(prompt_ids))
     except SequenceGenerationError as error:
-        raise FinetuneError(
-            "The model's output is not a number, so its weights are damaged. Use another copy."
-        ) from error
+        raise FinetuneError(DAMAGED) from error
     best = [hypotheses[0].seq[:-1].tolist() for hypotheses in output.hypotheses]
     return [Decoded(ids, len(ids) >= limit) for ids, limit in zip(best, limits, strict=True)]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from speech_finetune.data.example import Row
 from speech_finetune.errors import FinetuneError
+from speech_finetune.evaluation.inference import Translation
 from speech_finetune.files import require_writable, write_json_lines
 
 _OPENING = b'{"hypothesis": '
@@ -22,14 +23,20 @@ def check_destination(path: Path) -> None:
     raise FinetuneError(f"{path} exists, and is not a file of hypotheses. Choose another path.")
 
 
-def write_hypotheses(path: Path, rows: Sequence[Row], hypotheses: Sequence[str]) -> None:
+def write_hypotheses(
+    path: Path, rows: Sequence[Row], hypotheses: Sequence[Translation], transcripts: Sequence[str]
+) -> None:
+    """`transcripts` is empty if the speech was not recognised."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_json_lines(
         path,
-        [
-            {"hypothesis": text, "reference": row.text, "line": row.line} | _source(row)
-            for row, text in zip(rows, hypotheses, strict=True)
-        ],
+        (
+            {"hypothesis": text, "reference": row.text, "line": row.line}
+            | _source(row)
+            | ({"units": list(units)} if units else {})
+            | ({"transcript": transcripts[index]} if transcripts else {})
+            for index, (row, (text, units)) in enumerate(zip(rows, hypotheses, strict=True))
+        ),
     )
 
 

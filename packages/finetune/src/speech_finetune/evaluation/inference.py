@@ -1,20 +1,27 @@
 """A loaded model, on a device, ready to score and translate."""
 
 import logging
+from array import array
 from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model
-from speech_finetune.data.batch import Batch, Targets
+from speech_finetune.data.batch import Batch
 from speech_finetune.errors import FinetuneError, abridged, first_line
-from speech_finetune.evaluation.decoding import decode
+from speech_finetune.evaluation.decoding import Decoded, decode, source_sizes
 from speech_finetune.evaluation.losses import LABEL_SMOOTHING, loss_sums
+from speech_finetune.evaluation.unit_decoding import decode_units
 from speech_finetune.model.unity import SourceIds
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sources = tuple[Tensor, list[int], SourceIds | None]
+"""Padded features with their frame counts, and then texts."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,6 +36,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+class Translation(NamedTuple):
+    text: str
+    units: Sequence[int]
+    """Empty unless they were asked for, and there is something to say."""
+
+
 class Inference:
     def __init__(
         self,
@@ -41,34 +54,50 @@ class Inference:
     ) -> None:
         parts = {"with_speech": with_speech, "with_text": with_text, "with_t2u": with_t2u}
         self._model = load_model(source).path(**parts).to(device)
-        self._text = source.vocabulary.text
+        self._vocabulary = source.vocabulary
         self._device = device
         self._cut_off: list[object] = []
 
     @torch.inference_mode()
     def losses(self, batch: Batch) -> Tensor:
-        batch = batch._replace(
-            features=batch.features.to(self._device),
-            text=self._move(batch.text),
-            units=batch.units and self._move(batch.units),
-            source_texts=self._move_texts(batch.source_texts),
-        )
-        return loss_sums(self._model, batch, LABEL_SMOOTHING)
+        return loss_sums(self._model, self._moved(batch), LABEL_SMOOTHING)
 
+    @torch.inference_mode()
     def translate(
         self,
-        sources: tuple[Tensor, list[int], SourceIds | None],
+        sources: Sources,
         languages: Sequence[str],
         names: Sequence[object],
         beam_size: int,
-    ) -> list[str]:
-        """`names` are for `warn_of_cuts`."""
-        prompts = [self._text.prompt(language) for language in languages]
+        spoken: Sequence[int] = (),
+    ) -> list[Translation]:
+        """The rows in `spoken`, which ascend, also get units. `names` are for `warn_of_cuts`."""
+        model, tokenizer = self._model, self._vocabulary.text
         features, frames, texts = sources
-        features, texts = features.to(self._device), self._move_texts(texts)
-        decoded = decode(self._model, features, frames, prompts, beam_size=beam_size, texts=texts)
-        self._cut_off += [name for name, out in zip(names, decoded, strict=True) if out.is_cut_off]
-        return [self._text.decode(out.ids) for out in decoded]
+        sizes, prompts = source_sizes(frames, texts), list(map(tokenizer.prompt, languages))
+        seqs, layout = model.encode_sources(features.to(self._device), frames, self._moved(texts))
+        written = decode(
+            model, layout.padded_with_layout(seqs), sizes, prompts, beam_size=beam_size
+        )
+        pieces = [tokenizer.pieces_among(one.ids) for one in written]
+        said = {}
+        if rows := [row for row in spoken if pieces[row]]:
+            units = decode_units(
+                model,
+                self._vocabulary,
+                layout.select(seqs, rows),
+                [tokenizer.as_target(pieces[row], languages[row]) for row in rows],
+                [languages[row] for row in rows],
+                [sizes[row] for row in rows],
+                beam_size,
+            )
+            said = dict(zip(rows, units, strict=True))
+        translations = []
+        for row, (name, text) in enumerate(zip(names, written, strict=True)):
+            speech = said.get(row, Decoded([], is_cut_off=False))
+            self._cut_off += [name] * (text.is_cut_off or speech.is_cut_off)
+            translations.append(Translation(tokenizer.decode(text.ids), array("i", speech.ids)))
+        return translations
 
     def warn_of_cuts(self) -> None:
         if self._cut_off:
@@ -78,12 +107,8 @@ class Inference:
                 abridged(self._cut_off, 5),
             )
 
-    def _move_texts(self, texts: SourceIds | None) -> SourceIds | None:
-        return texts and texts._replace(ids=texts.ids.to(self._device))
-
-    def _move(self, targets: Targets) -> Targets:
-        return targets._replace(
-            inputs=targets.inputs.to(self._device),
-            scored=targets.scored.to(self._device),
-            labels=targets.labels.to(self._device),
-        )
+    def _moved(self, value: T) -> T:
+        """With the tensors of any named tuples on the device."""
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*map(self._moved, value))
+        return value.to(self._device) if isinstance(value, Tensor) else value  # type: ignore[return-value]

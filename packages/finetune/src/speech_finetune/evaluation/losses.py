@@ -1,15 +1,12 @@
 """Losses as sums, so that a mean over any set of batches weighs each token equally."""
 
-from typing import cast
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from speech_finetune.data.batch import Batch, Targets
+from speech_finetune.data.batch import Batch, SpelledUnits, Targets
 from speech_finetune.model.packing import Packed, to_device
 from speech_finetune.model.readout import Readout
-from speech_finetune.model.t2u import AutoregressiveT2U
 from speech_finetune.model.unity import UnitY
 
 LABEL_SMOOTHING = 0.2
@@ -27,7 +24,7 @@ def text_states(model: UnitY, encoded: Sequences, text: Sequences) -> Sequences:
 
 
 def loss_sums(model: UnitY, batch: Batch, smoothing: float, *, with_text: bool = True) -> Tensor:
-    """Return the summed text loss and unit loss. One that does not apply is 0."""
+    """Return the summed losses of text, units and durations. One that does not apply is 0."""
     encoded = model.encode_sources(batch.features, batch.frames, batch.source_texts)
     states = text_states(model, encoded, packed_inputs(batch.text.inputs, batch.text.lengths))
     return loss_sums_from(model, states, batch, smoothing, with_text=with_text)
@@ -38,15 +35,19 @@ def loss_sums_from(
 ) -> Tensor:
     """The same, from the text decoder's states."""
     seqs, layout = states
-    text = units = torch.zeros((), dtype=torch.float32, device=seqs.device)
+    text = units = durations = torch.zeros((), dtype=torch.float32, device=seqs.device)
     if with_text:
         text = _summed_loss(model.final_proj, seqs, batch.text, smoothing)
-    if batch.units is not None:
-        t2u = cast(AutoregressiveT2U, model.t2u_model)
+    if isinstance(batch.units, SpelledUnits):
+        spelled = model.t2u_model(*layout.select(seqs, batch.unit_rows), batch.units.spelling)
+        units = model.t2u_model.final_proj.loss(spelled.states, batch.units.labels, smoothing)
+        wanted = to_device(np.log1p(spelled.durations, dtype=np.float32), seqs.device)
+        durations = (spelled.log_durations.float() - wanted).square().sum()
+    elif batch.units is not None:
         ids = packed_inputs(batch.units.inputs, batch.units.lengths)
-        seqs = t2u(*layout.select(seqs, batch.unit_rows), *ids)
-        units = _summed_loss(t2u.final_proj, seqs, batch.units, smoothing)
-    return torch.stack([text, units])
+        seqs = model.t2u_model(*layout.select(seqs, batch.unit_rows), *ids)
+        units = _summed_loss(model.t2u_model.final_proj, seqs, batch.units, smoothing)
+    return torch.stack([text, units, durations])
 
 
 def _summed_loss(readout: Readout, states: Tensor, targets: Targets, smoothing: float) -> Tensor:
@@ -54,17 +55,17 @@ def _summed_loss(readout: Readout, states: Tensor, targets: Targets, smoothing: 
 
 
 class LossTotals:
-    """Adds up batches. `sums` is (text, units) by (loss, tokens), so ranks can add theirs."""
+    """`sums` is (text, units, durations) by (loss, tokens), so that ranks can add theirs."""
 
     def __init__(self) -> None:
-        self.sums = torch.zeros(2, 2, dtype=torch.float64)
+        self.sums = torch.zeros(3, 2, dtype=torch.float64)
 
     def add(self, batch: Batch, losses: Tensor) -> None:
         if not batch.draw.is_filler:
             tokens = [len(batch.text.labels), len(batch.units.labels) if batch.units else 0]
-            counts = to_device(np.array(tokens, np.float64), losses.device)
+            chars = len(batch.units.spelling.ids) if isinstance(batch.units, SpelledUnits) else 0
+            counts = to_device(np.array([*tokens, chars], np.float64), losses.device)
             self.sums = self.sums.to(losses.device) + torch.stack([losses.double(), counts], 1)
 
-    def means(self) -> tuple[float | None, float | None]:
-        text, units = (loss / tokens if tokens else None for loss, tokens in self.sums.tolist())
-        return text, units
+    def means(self) -> list[float | None]:
+        return [loss / tokens if tokens else None for loss, tokens in self.sums.tolist()]

@@ -1,18 +1,20 @@
 """The `evaluate` command."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.data.check import check_rows, require_mode
 from speech_finetune.data.dataset import BatchDataset
+from speech_finetune.data.example import Examples
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.data.sampler import BatchLimits, evaluation_draws
 from speech_finetune.errors import FinetuneError
 from speech_finetune.evaluation.hypotheses import check_destination, write_hypotheses
-from speech_finetune.evaluation.inference import Inference, choose_device
+from speech_finetune.evaluation.inference import Inference, Translation, choose_device
 from speech_finetune.evaluation.losses import LossTotals
-from speech_finetune.evaluation.metrics import text_scores
+from speech_finetune.evaluation.metrics import text_scores, unit_error_rate
 from speech_finetune.modes import Mode
 from speech_finetune.progress import progress_bar
 from speech_finetune.reading import Reading
@@ -30,55 +32,90 @@ def score(
     hypotheses_file: Path | None,
     mode: Mode | None = None,
     reading: Reading | None = None,
+    asr: str | None = None,
+    vocoder: str | None = None,
+    speaker: int | None = None,
 ) -> Scores:
     chosen_device = choose_device(device)
     if hypotheses_file is not None:
         check_destination(hypotheses_file)
     if mode:
         require_mode(source.architecture, mode, source.name)
-    with_units = mode.trains_units if mode else source.architecture.has_unit_loss
+    with_units = mode.trains_units if mode else source.architecture.has_t2u
     listed = read_manifest(manifest, with_units=with_units, mode=mode, reading=reading)
-    corpus = check_rows(listed, source.architecture, source.vocabulary, mode)
+    corpus = check_rows(listed, source.architecture, source.vocabulary, mode, model=source.name)
     corpus.report()
     examples, lengths = corpus.examples, corpus.examples.lengths
+    rows = [example.row for example in examples]
+    listener = None
+    if asr:
+        from speech_finetune.evaluation.listening import Listener  # It imports transformers.
+
+        languages = {row.language for row in rows}
+        listener = Listener(source, languages, chosen_device, asr, vocoder, speaker)
+    references = {} if loss_only else _reference_units(examples, source)
     model = Inference(
         source,
         chosen_device,
         with_speech=bool(corpus.clips),
         with_text=bool(corpus.texts),
-        with_t2u=bool(lengths.units.any()),
+        with_t2u=bool(lengths.units.any() or references or asr),
     )
 
     dataset, totals = BatchDataset(examples), LossTotals()
-    hypotheses = [""] * len(examples)
+    hypotheses = [Translation("", ())] * len(examples)
     with progress_bar("Evaluating", len(examples), "clip") as progress:
         for draw in evaluation_draws(lengths, BatchLimits(batch_size)):
             batch = dataset[draw]
             totals.add(batch, model.losses(batch))
             if not loss_only:
-                languages = [examples[index].row.language for index in batch.draw.indices]
-                names = [f"line {line}" for _, line in batch.places]
-                sources = batch.features, batch.frames, batch.source_texts
-                texts = model.translate(sources, languages, names, beam_size)
-                for index, text in zip(batch.draw.indices, texts, strict=True):
-                    hypotheses[index] = text
+                indices = batch.draw.indices
+                translations = model.translate(
+                    (batch.features, batch.frames, batch.source_texts),
+                    [rows[index].language for index in indices],
+                    [f"line {line}" for _, line in batch.places],
+                    beam_size,
+                    spoken=[row for row, index in enumerate(indices) if asr or index in references],
+                )
+                for index, translation in zip(indices, translations, strict=True):
+                    hypotheses[index] = translation
             progress.update(len(draw.indices))
     model.warn_of_cuts()
 
-    text_loss, unit_loss = totals.means()
-    if not math.isfinite((text_loss or 0) + (unit_loss or 0)):
+    text_loss, unit_loss, duration_loss = losses = totals.means()
+    if not math.isfinite(sum(filter(None, losses))):
         raise FinetuneError(
             f"{source.name}: the loss is not a number, so the weights are damaged. "
             "Use another copy."
         )
-    rows = [example.row for example in examples]
+    scores: dict[str, float] = {}
+    if not loss_only:
+        texts = [row.text for row in rows], [one.text for one in hypotheses]
+        scores |= text_scores(*texts, [row.language for row in rows])
+    if references:
+        said = [hypotheses[index].units for index in references]
+        scores["uer"] = unit_error_rate(list(references.values()), said)
+    transcripts = listener.transcribe(rows, hypotheses) if listener else []
+    scores |= listener.scores(rows, transcripts) if listener else {}
     if hypotheses_file is not None:
-        write_hypotheses(hypotheses_file, rows, hypotheses)
-    references, languages = [row.text for row in rows], [row.language for row in rows]
+        write_hypotheses(hypotheses_file, rows, hypotheses, transcripts)
     return Scores(
         examples=len(examples),
         skipped=len(corpus.skipped),
         text_loss=text_loss,
         unit_loss=unit_loss,
-        **({} if loss_only else text_scores(references, hypotheses, languages)),
+        duration_loss=duration_loss,
+        **scores,
     )
+
+
+def _reference_units(examples: Examples, source: ModelSource) -> dict[int, Sequence[int]]:
+    """By index. A row that lacks only durations has no loss for its units, but an error rate."""
+    if (units := source.vocabulary.units) is None:
+        return {}
+    return {
+        index: own
+        for index, one in enumerate(examples)
+        if one.row.language in units.language_ids
+        and (own := one.row.units or units.decode(one.unit_ids or ()))
+    }

@@ -1,7 +1,7 @@
 """The `translate` command."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from speech_finetune.data.measuring import measure_clips
 from speech_finetune.data.pauses import cut_at_pauses
 from speech_finetune.data.sampler import BatchLimits, batches_by_length
 from speech_finetune.errors import FinetuneError, abridged, raise_all
-from speech_finetune.evaluation.inference import Inference, choose_device
+from speech_finetune.evaluation.inference import Inference, Sources, Translation, choose_device
+from speech_finetune.evaluation.speech_files import destinations, write_speech
 from speech_finetune.progress import progress_bar
 from speech_finetune.vocab.languages import find_language
 
@@ -29,59 +30,105 @@ class _Part(NamedTuple):
     frames: int
 
 
+class SpeechOut(NamedTuple):
+    folder: Path
+    vocoder: str | None
+    speaker: int | None
+
+
 class Translator:
     def __init__(
-        self, source: ModelSource, language: str, batch_size: int, beam_size: int, device: str
+        self,
+        source: ModelSource,
+        language: str,
+        batch_size: int,
+        beam_size: int,
+        device: str,
+        speech: SpeechOut | None = None,
     ) -> None:
         self._source, self._device = source, choose_device(device)
         self._language = self._code(language, "--tgt-lang")
         self._limits, self._beam_size = BatchLimits(batch_size), beam_size
+        self._speech = speech
 
     def recordings(self, paths: Sequence[Path], max_seconds: float) -> list[str]:
         most = longest_clip(self._source.architecture)
         if not max_seconds >= _FEWEST_MAX_SECONDS:
             raise FinetuneError(f"--max-seconds is {max_seconds:g}. Make it 1 or more.")
+        say = self._speaker([path.stem for path in paths], paths)
         parts = _parts(paths, min(max_seconds, most))
-        model = Inference(self._source, self._device)
-        translations = [""] * len(parts)
-        with progress_bar("Translating", len(parts), "clip") as progress:
-            for indices in batches_by_length([part.frames for part in parts], self._limits):
-                clips = [(paths[parts[index].file], parts[index].span) for index in indices]
-                features = [filterbank(load_audio(path, most, span)) for path, span in clips]
-                names = [
-                    f"{path}" + f" at {span.start:.0f} s" * (span != WHOLE) for path, span in clips
-                ]
-                sources = *pad_features(features), None
-                texts = model.translate(
-                    sources, [self._language] * len(names), names, self._beam_size
-                )
-                for index, text in zip(indices, texts, strict=True):
-                    translations[index] = text
-                progress.update(len(indices))
-        model.warn_of_cuts()
-        lines: list[list[str]] = [[] for _ in paths]
-        for part, text in zip(parts, translations, strict=True):
-            lines[part.file] += [text] * bool(text)
-        return [" ".join(line) for line in lines]
+
+        def sources(indices: list[int]) -> Sources:
+            clips = (load_audio(paths[parts[i].file], most, parts[i].span) for i in indices)
+            return *pad_features(list(map(filterbank, clips))), None
+
+        names = [
+            f"{paths[file]}" + f" at {span.start:.0f} s" * (span != WHOLE)
+            for file, span, _ in parts
+        ]
+        found = self._translated([part.frames for part in parts], sources, names, "clip")
+        by_file: list[list[Translation]] = [[] for _ in paths]
+        for part, translation in zip(parts, found, strict=True):
+            by_file[part.file].append(translation)
+        return say(by_file)
 
     def texts(self, texts: Sequence[str], source_language: str) -> list[str]:
         """An empty text stays empty."""
         ids = self._encoded(texts, self._code(source_language, "--src-lang"))
+        say = self._speaker([f"{number:04}" for number in range(1, len(texts) + 1)], [])
         filled = [index for index, one in enumerate(ids) if len(one) > 2]
-        model = Inference(self._source, self._device, with_speech=False, with_text=True)
-        translations = [""] * len(texts)
-        with progress_bar("Translating", len(filled), "text") as progress:
-            for places in batches_by_length([len(ids[index]) for index in filled], self._limits):
-                indices = [filled[place] for place in places]
-                sources = *pad_features([]), source_ids_of([ids[index] for index in indices])
-                names = [f"text {index + 1}" for index in indices]
-                languages = [self._language] * len(names)
-                written = model.translate(sources, languages, names, self._beam_size)
-                for index, text in zip(indices, written, strict=True):
-                    translations[index] = text
+
+        def sources(places: list[int]) -> Sources:
+            return *pad_features([]), source_ids_of([ids[filled[place]] for place in places])
+
+        names = [f"text {index + 1}" for index in filled]
+        found = self._translated([len(ids[index]) for index in filled], sources, names, "text")
+        by_index = {index: [one] for index, one in zip(filled, found, strict=True)}
+        return say([by_index.get(index, []) for index in range(len(texts))])
+
+    def _translated(
+        self, sizes: list[int], sources: Callable[[list[int]], Sources], names: list[str], kind: str
+    ) -> list[Translation]:
+        is_text, speaks = kind == "text", self._speech is not None
+        model = Inference(
+            self._source, self._device, with_speech=not is_text, with_text=is_text, with_t2u=speaks
+        )
+        found: dict[int, Translation] = {}
+        with progress_bar("Translating", len(sizes), kind) as progress:
+            for indices in batches_by_length(sizes, self._limits):
+                translations = model.translate(
+                    sources(indices),
+                    [self._language] * len(indices),
+                    [names[index] for index in indices],
+                    self._beam_size,
+                    spoken=range(len(indices) * speaks),
+                )
+                found.update(zip(indices, translations, strict=True))
                 progress.update(len(indices))
         model.warn_of_cuts()
-        return translations
+        return [found[index] for index in range(len(sizes))]
+
+    def _speaker(
+        self, stems: list[str], inputs: Sequence[Path]
+    ) -> Callable[[list[list[Translation]]], list[str]]:
+        """Check now what speech needs. The result takes each input's parts, and gives its line."""
+        if self._speech is None:
+            return _lines
+        from speech_finetune.speech.voice import Voice  # transformers takes seconds to import.
+
+        folder, vocoder, speaker = self._speech
+        files = destinations(folder, stems, inputs)
+        voice = Voice(self._source, vocoder, [self._language], speaker, self._device)
+
+        def say(by_input: list[list[Translation]]) -> list[str]:
+            with progress_bar("Speaking", len(files), "file") as progress:
+                for file, parts in zip(files, by_input, strict=True):
+                    write_speech(file, (voice.speak(one.units, self._language) for one in parts))
+                    progress.update()
+            log.info("The speech is in %s.", abridged(files, 3))
+            return _lines(by_input)
+
+        return say
 
     def _code(self, language: str, flag: str) -> str:
         known = self._source.vocabulary.text.language_ids
@@ -109,6 +156,10 @@ class Translator:
         if lacking := sorted(set(tokenizer.unknown_characters(" ".join(texts)))):
             log.warning("The model cannot read %s.", abridged([*map(repr, lacking)]))
         return ids
+
+
+def _lines(by_input: list[list[Translation]]) -> list[str]:
+    return [" ".join(part.text for part in parts if part.text) for parts in by_input]
 
 
 def _parts(paths: Sequence[Path], max_seconds: float) -> list[_Part]:

@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import open_model
 from speech_finetune.errors import FinetuneError
 from speech_finetune.exporting.to_meta import write_meta
@@ -25,7 +24,10 @@ def export_folder(
         raise FinetuneError("Meta's code loads its vocoder separately. Leave out --vocoder.")
     source = open_model(model, weights)
     if vocoder:
-        source = _with_vocoder(source, open_model(vocoder))
+        from speech_finetune.speech.vocoder_sources import open_vocoder  # It imports transformers.
+
+        chosen = open_vocoder(vocoder, source)
+        source = replace(source, read_vocoder=lambda: chosen)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(out) as scratch:
         scratch.mkdir()
@@ -34,15 +36,3 @@ def export_folder(
         else:
             write_transformers(source, scratch)
     return out
-
-
-def _with_vocoder(source: ModelSource, donor: ModelSource) -> ModelSource:
-    own, given = (one.vocabulary.units for one in (source, donor))
-    if not (own and given and own.num_units == given.num_units):
-        raise FinetuneError(
-            f"--vocoder: {donor.name} and {source.name} do not have the same speech units. "
-            "Name the transformers form of the model that this one was made from."
-        )
-    if (vocoder := donor.read_vocoder()) is None:
-        raise FinetuneError(f"--vocoder: {donor.name} has none. Name a whole transformers model.")
-    return replace(source, read_vocoder=lambda: vocoder)

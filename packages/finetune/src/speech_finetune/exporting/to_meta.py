@@ -83,12 +83,13 @@ def _units(source: ModelSource) -> dict[str, Any]:
     if (units := source.vocabulary.units) is None:
         return {}
     languages = sorted(units.language_ids, key=units.language_ids.__getitem__)
-    if units != UnitTokenizer.with_languages(units.num_units, languages):
+    if units != UnitTokenizer.with_languages(units.num_units, languages, units.unit_set):
         raise FinetuneError(
             f"{source.name}: the ids of its speech languages are not those that Meta's code would "
             "give them. Export it in the other format."
         )
-    return {"num_units": units.num_units, "unit_langs": languages}
+    named = {"unit_set": units.unit_set} if units.unit_set else {}
+    return {"num_units": units.num_units, "unit_langs": languages, **named}
 
 
 def _dimensions(architecture: Architecture, name: str) -> dict[str, Any]:

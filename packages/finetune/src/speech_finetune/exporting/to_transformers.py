@@ -66,10 +66,11 @@ def write_transformers(source: ModelSource, folder: Path) -> None:
     vocoder = source.read_vocoder() if own.has_t2u else None
     if units := source.vocabulary.units:
         config["unit_hifi_gan_vocab_size"] = units.num_units
+        config |= {"unit_set": units.unit_set} if units.unit_set else {}
         if vocoder is None:
             log.warning(
                 "%s has no vocoder, so transformers will report the vocoder's weights as missing, "
-                "and can make only text. --vocoder takes one from a transformers model.",
+                "and can make only text. --vocoder adds one.",
                 source.name,
             )
     model = load_plain(source, wider)
@@ -79,7 +80,7 @@ def write_transformers(source: ModelSource, folder: Path) -> None:
         if name in model.state
     )
     config |= {"tie_word_embeddings": is_tied, **(vocoder.config if vocoder else {})}
-    tensors = _tensors(model, is_tied=is_tied) | (vocoder.tensors if vocoder else {})
+    tensors = _tensors(model, is_tied=is_tied) | (vocoder.read_weights().tensors if vocoder else {})
     write_tensors(folder / "model.safetensors", tensors, {})
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", _generation(source, vocoder))

@@ -98,11 +98,6 @@ class Architecture:
         return self.speech_max_seq_len * FRAMES_PER_POSITION
 
     @property
-    def has_unit_loss(self) -> bool:
-        """v2's T2U model could only be scored against durations, which manifests lack."""
-        return self.has_t2u and self.version == "v1"
-
-    @property
     def width_multiplier(self) -> float:
         return self.model_dim / (self.mup_base_dim or self.model_dim)
 

@@ -17,7 +17,6 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from speech_finetune.model import tiles
 from speech_finetune.model.dropout import draw_seed
 from speech_finetune.model.packing import Packed
-from speech_finetune.model.padding import real_positions
 
 _MOST_SCORES_WITHOUT_TILES = 48 * 48
 """Of one head and clip. Up to here a loop over the clips costs more than their padding."""
@@ -51,7 +50,8 @@ class Attention(SDPA):
         if not isinstance(q_layout, Packed):
             if self.causal and q.size(1) not in (1, k.size(1)):
                 raise ValueError("With cached keys, decode one position at a time.")
-            return self._fused(q, k, v, real_positions(k_layout) if k_layout.padded else None), None
+            is_real = k_layout.position_indices >= 0 if k_layout.padded else None
+            return self._fused(q, k, v, is_real), None
 
         keys = cast(Packed, k_layout)
         q, *relative = self._queries_and_table(q, keys.max_seq_len)

@@ -19,10 +19,8 @@ from torch.nn.functional import conv2d, glu, linear, silu
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION, Architecture
 from speech_finetune.model.attention import RelativeAttention, ShawAttention
 from speech_finetune.model.blocks import Blocks
-from speech_finetune.model.packing import Packed, spread
+from speech_finetune.model.packing import LENGTH_STEP, Packed, spread
 from speech_finetune.model.recomputing import recomputed
-
-_LENGTH_STEP = 64
 
 
 class Convolution(nn.Module):
@@ -56,8 +54,7 @@ class Convolution(nn.Module):
         gap = max(before, size - 1 - before)
         places = layout.with_gaps(gap)
         length = len(seqs) + gap * (len(layout.seq_lens) - 1) + size - 1
-        # Kernels are built, and kept, for each length that they meet.
-        length += -length % _LENGTH_STEP
+        length += -length % LENGTH_STEP
         # As an image one pixel wide, with channels last, it is several times faster on a CPU.
         image = spread(seqs, places + before, length).view(1, length, 1, width).permute(0, 3, 1, 2)
         # By way of a flat view, the gradient gets the strides that DDP expects.

@@ -2,38 +2,51 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from fairseq2.models.transformer import AttentionBiasCache
-from fairseq2.nn import BatchLayout, Linear, SinusoidalPositionEncoder
+from fairseq2.nn import Linear, SinusoidalPositionEncoder
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import UNIT_FIRST_POSITION, Blocks
-from speech_finetune.model.padding import convolve, real_positions
+from speech_finetune.model.packing import LENGTH_STEP, Packed, spread, to_device
 from speech_finetune.model.scaling import scale_input
 from speech_finetune.model.t2u import build_t2u_encoder
 from speech_finetune.vocab import units
+from speech_finetune.vocab.chars import Spelling
+
+Counts = NDArray[np.int64]
 
 
 class UnitStates(NamedTuple):
+    """All packed."""
+
     states: Tensor
-    """(batch, units, width)"""
-    layout: BatchLayout
+    layout: Packed
     log_durations: Tensor
-    """(batch, characters): the prediction of log(duration + 1)."""
-    durations: Tensor
-    """(batch, characters): the units per character that were used, 0 at padding."""
+    """For each character, the prediction of log(duration + 1)."""
+    durations: Counts
+    """The units per character that were used."""
 
 
-def stretch(seqs: Tensor, repeats: Tensor) -> tuple[Tensor, BatchLayout]:
-    """Repeat each position of (batch, time, width) as often as (batch, time) says."""
-    ends = repeats.cumsum(dim=1)
-    lengths = ends[:, -1].tolist()
-    steps = torch.arange(max(lengths), device=seqs.device).repeat(len(lengths), 1)
-    origins = torch.searchsorted(ends, steps, right=True).clamp(max=seqs.size(1) - 1)
-    stretched = seqs.take_along_dim(origins.unsqueeze(-1), dim=1)
-    return stretched, BatchLayout.of(stretched, lengths)
+def stretch(seqs: Tensor, layout: Packed, repeats: Counts) -> tuple[Tensor, Packed]:
+    """Repeat each position as often as `repeats` says."""
+    origins = to_device(np.repeat(np.arange(len(repeats)), repeats), seqs.device)
+    lengths = np.add.reduceat(repeats, layout.starts[:-1]).tolist()
+    return seqs.index_select(0, origins), Packed(lengths, seqs.device)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def convolve(conv: nn.Module, seqs: Tensor, layout: Packed, kernel_size: int) -> Tensor:
+    """One convolution covers all the clips, with enough zeros between them."""
+    gap = kernel_size // 2
+    places = layout.with_gaps(gap)
+    length = len(seqs) + gap * (len(layout.seq_lens) - 1)
+    output: Tensor = conv(spread(seqs, places, length + -length % LENGTH_STEP).T[None])
+    return output[0].T.index_select(0, places)
 
 
 class DurationPredictor(nn.Module):
@@ -51,10 +64,11 @@ class DurationPredictor(nn.Module):
         self.proj = Linear(hidden, 1, bias=True)
         scale_input(self.proj, 1 / architecture.width_multiplier)
         self.dropout = nn.Dropout(architecture.duration_dropout)
+        self.kernel_size = kernel_size
 
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
         for conv, norm in (self.conv1, self.ln1), (self.conv2, self.ln2):
-            seqs = self.dropout(norm(convolve(conv, seqs, layout)))
+            seqs = self.dropout(norm(convolve(conv, seqs, layout, self.kernel_size)))
         return self.proj(seqs).squeeze(-1)
 
 
@@ -65,6 +79,7 @@ class Upsampler(nn.Module):
         self.pos_emb_alpha_char = nn.Parameter(torch.ones(1))
         # No unit is ever embedded; the table is here because the projection is tied to it.
         self.embed = blocks.embedding(architecture.unit_vocab_size, units.PAD_ID)
+        self.embed.requires_grad_(architecture.tie_unit_projection)
         self.embed_char = blocks.embedding(architecture.char_vocab_size, units.PAD_ID)
         self.unit_positions = blocks.positions(architecture.unit_max_seq_len, UNIT_FIRST_POSITION)
         self.char_positions = blocks.positions(architecture.char_max_seq_len, UNIT_FIRST_POSITION)
@@ -73,23 +88,29 @@ class Upsampler(nn.Module):
         )
         self.dropout = nn.Dropout(architecture.t2u_dropout)
         self.scale = blocks.embedding_scale
+        self.most_units = architecture.unit_max_seq_len
 
-    def forward(
-        self, seqs: Tensor, char_ids: Tensor, chars_per_token: Tensor, durations: Tensor | None
-    ) -> UnitStates:
-        chars, layout = stretch(seqs, chars_per_token)
+    def forward(self, seqs: Tensor, layout: Packed, spelling: Spelling) -> UnitStates:
+        chars, layout = stretch(seqs, layout, spelling.per_token)
         chars = chars + self.pos_emb_alpha_char * _table(self.char_positions, chars, layout)
-        chars = chars + self.scale * self.embed_char(char_ids)
+        chars = chars + self.scale * self.embed_char(to_device(spelling.ids, chars.device))
         log_durations = self.variance_adaptor["duration_predictor"](chars, layout)
+        durations = spelling.durations
         if durations is None:
-            durations = log_durations.float().expm1().round().long().clamp(min=1)
-        durations = durations * real_positions(layout)
-        seqs, layout = stretch(chars, durations)
+            durations = self._rounded(log_durations, layout)
+        seqs, layout = stretch(chars, layout, durations)
         seqs = seqs + self.pos_emb_alpha * _table(self.unit_positions, seqs, layout)
         return UnitStates(self.dropout(seqs), layout, log_durations, durations)
 
+    def _rounded(self, log_durations: Tensor, layout: Packed) -> Counts:
+        """A clip ends where the model's positions do."""
+        wanted = log_durations.float().expm1().nan_to_num().round().clamp(1, self.most_units)
+        clips = np.split(wanted.long().cpu().numpy(), layout.starts[1:-1])
+        ends = (clip.cumsum().clip(max=self.most_units) for clip in clips)
+        return np.concatenate([np.diff(end, prepend=0) for end in ends])
 
-def _table(positions: SinusoidalPositionEncoder, seqs: Tensor, layout: BatchLayout) -> Tensor:
+
+def _table(positions: SinusoidalPositionEncoder, seqs: Tensor, layout: Packed) -> Tensor:
     return positions(torch.zeros_like(seqs), layout)
 
 
@@ -110,12 +131,13 @@ class UnitDecoderLayer(nn.Module):
         )
         self.conv1d_dropout = nn.Dropout(architecture.t2u_conv_dropout)
         self.conv1d_layer_norm = blocks.norm()
+        self.kernel_size = kernel_size
 
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
         attended = self.self_attn(seqs, layout, seqs, layout, seqs, AttentionBiasCache())
         seqs = self.self_attn_layer_norm(seqs + self.self_attn_dropout(attended))
-        inner = relu(convolve(self.conv1d["conv1"], seqs, layout))
-        convolved = convolve(self.conv1d["conv2"], inner, layout)
+        inner = relu(convolve(self.conv1d["conv1"], seqs, layout, self.kernel_size))
+        convolved = convolve(self.conv1d["conv2"], inner, layout, self.kernel_size)
         return self.conv1d_layer_norm(seqs + self.conv1d_dropout(convolved))
 
 
@@ -127,7 +149,7 @@ class UnitDecoder(nn.Module):
         )
         self.layer_norm = blocks.norm()
 
-    def forward(self, seqs: Tensor, layout: BatchLayout) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
         for layer in self.layers:
             seqs = layer(seqs, layout)
         return self.layer_norm(seqs)
@@ -143,19 +165,11 @@ class NonAutoregressiveT2U(nn.Module):
             self.decoder_frontend.embed, tied=architecture.tie_unit_projection
         )
 
-    def forward(
-        self,
-        text_states: Tensor,
-        text_layout: BatchLayout,
-        char_ids: Tensor,
-        chars_per_token: Tensor,
-        durations: Tensor | None = None,
-    ) -> UnitStates:
+    def forward(self, text_states: Tensor, text_layout: Packed, spelling: Spelling) -> UnitStates:
         """Return a state for each unit. `final_proj` turns it into that unit's logits.
 
-        `char_ids` and `chars_per_token` are the padded results of `CharTokenizer.spell`.
-        Without `durations`, the predicted ones are used.
+        `spelling` is that of all the clips, joined. Without its durations, they are predicted.
         """
         encoded = self.encoder(text_states, text_layout)
-        stretched: UnitStates = self.decoder_frontend(encoded, char_ids, chars_per_token, durations)
+        stretched: UnitStates = self.decoder_frontend(encoded, text_layout, spelling)
         return stretched._replace(states=self.decoder(stretched.states, stretched.layout))

@@ -9,6 +9,9 @@ from fairseq2.nn import BatchLayout
 from numpy.typing import NDArray
 from torch import Tensor
 
+LENGTH_STEP = 64
+"""For inputs of convolutions, whose kernels are built, and kept, for each length that they meet."""
+
 
 def to_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Only a copy from pinned memory lets the host go on while a GPU works."""
@@ -62,6 +65,11 @@ class Packed(BatchLayout):  # type: ignore[misc]
         """To (clips, longest, ...), with zeros."""
         shape = len(self._seq_lens), self._max_seq_len
         return spread(seqs, self._places, shape[0] * shape[1]).view(*shape, *seqs.shape[1:])
+
+    def padded_with_layout(self, seqs: Tensor) -> tuple[Tensor, BatchLayout]:
+        """For decoding."""
+        padded = self.pad(seqs)
+        return padded, BatchLayout.of(padded, self._seq_lens)
 
     def with_gaps(self, gap: int) -> Tensor:
         """Where each position lies if `gap` empty ones part the clips."""

@@ -1,7 +1,7 @@
 """v1's text-to-unit model: an encoder-decoder over the text decoder's states."""
 
 from fairseq2.models.transformer import StandardTransformerEncoder
-from fairseq2.nn import BatchLayout
+from fairseq2.nn import BatchLayout, IncrementalStateBag
 from torch import Tensor, nn
 
 from speech_finetune.model.architecture import Architecture
@@ -37,6 +37,15 @@ class AutoregressiveT2U(nn.Module):
         self, text_states: Tensor, text_layout: BatchLayout, ids: Tensor, layout: BatchLayout
     ) -> Tensor:
         """Return a state for each of `ids`. `final_proj` turns it into the next unit's logits."""
-        encoded = self.encoder(text_states, text_layout)
-        seqs, layout = self.decoder_frontend(ids, layout)
-        return self.decoder(seqs, layout, encoded, text_layout)
+        return self.decode(ids, layout, self.encoder(text_states, text_layout), text_layout)
+
+    def decode(
+        self,
+        ids: Tensor,
+        layout: BatchLayout,
+        encoded: Tensor,
+        encoded_layout: BatchLayout,
+        cache: IncrementalStateBag | None = None,
+    ) -> Tensor:
+        seqs, layout = self.decoder_frontend(ids, layout, state_bag=cache)
+        return self.decoder(seqs, layout, encoded, encoded_layout, state_bag=cache)

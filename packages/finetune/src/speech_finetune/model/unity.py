@@ -99,14 +99,6 @@ class UnitY(nn.Module):
         lengths = [*first.seq_lens, *texts.lengths]
         return torch.cat([speech, seqs.to(speech.dtype)]), Packed(lengths, seqs.device)
 
-    def encode_padded(
-        self, features: Tensor, frames: list[int], texts: SourceIds | None = None
-    ) -> tuple[Tensor, BatchLayout]:
-        """The same, for decoding."""
-        seqs, layout = self.encode_sources(features, frames, texts)
-        padded = layout.pad(seqs)
-        return padded, BatchLayout.of(padded, list(layout.seq_lens))
-
     def encode_text(self, ids: Tensor, layout: BatchLayout) -> Tensor:
         seqs, layout = self.text_encoder_frontend(ids, layout)
         return self.text_encoder(seqs, layout)

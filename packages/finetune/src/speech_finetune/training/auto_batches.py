@@ -67,7 +67,7 @@ def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
 
 def _measure(trainer: Trainer, plan: Plan) -> Profile:
     config, examples = plan.config, plan.examples
-    frames, texts, units = lengths = examples.lengths
+    frames, texts, units, _ = lengths = examples.lengths
     seconds, outputs = _inputs_and_outputs(lengths, config.mode)
     durations = min(max(1, len(examples) // _CLIPS_PER_DURATION), _MOST_DURATIONS)
     sub_buckets = 2 if durations == _MOST_DURATIONS else 1

@@ -70,6 +70,12 @@ class OptimConfig:
     eps: float = 1e-8
     weight_decay: float = 0.0
     label_smoothing: float = LABEL_SMOOTHING
+    unit_loss_weight: float = 1.0
+    duration_loss_weight: float = 1.0
+
+    @property
+    def loss_weights(self) -> tuple[float, float, float]:
+        return 1.0, self.unit_loss_weight, self.duration_loss_weight
 
 
 @dataclass
@@ -199,6 +205,8 @@ RULES: dict[str, Rule] = {
     "optim.eps": _POSITIVE,
     "optim.weight_decay": _NOT_NEGATIVE,
     "optim.label_smoothing": _SHARE,
+    "optim.unit_loss_weight": _POSITIVE,
+    "optim.duration_loss_weight": _NOT_NEGATIVE,
     "trainer.accumulate_grad_batches": _POSITIVE,
     "trainer.check_val_every_n_epoch": _POSITIVE,
     "trainer.gradient_clip_val": _NOT_NEGATIVE,

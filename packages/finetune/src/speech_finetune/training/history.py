@@ -8,6 +8,7 @@ from pathlib import Path
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import read_text, write_text
 
+LOSS_PARTS = ("eval_text_loss", "eval_unit_loss", "eval_duration_loss")
 COLUMNS = (
     "step",
     "epoch",
@@ -15,8 +16,7 @@ COLUMNS = (
     "learning_rate",
     "grad_norm",
     "eval_loss",
-    "eval_text_loss",
-    "eval_unit_loss",
+    *LOSS_PARTS,
 )
 
 

@@ -11,7 +11,8 @@ from lightning.pytorch.utilities.types import LRSchedulerTypeUnion, OptimizerLRS
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speech_finetune.data.batch import Batch, targets_of
+from speech_finetune.data.batch import Batch, unit_targets
+from speech_finetune.data.made_up import made_up_example
 from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.evaluation.losses import LossTotals, loss_sums, loss_sums_from
 from speech_finetune.model.recomputing import batch_norms, statistics_spared, wrap_layer
@@ -22,7 +23,6 @@ from speech_finetune.training.frozen_outputs import FrozenOutputs
 from speech_finetune.training.mup import trained_groups
 from speech_finetune.training.schedule import build_schedule
 from speech_finetune.training.skipping import Skipping, has_scaler
-from speech_finetune.vocab import units as unit_ids
 from speech_precision import MegatronO2Precision, make_optimizer
 
 
@@ -48,7 +48,6 @@ class FinetuneModule(LightningModule):
         self.learning_rate = 0.0
         self.grad_norm = torch.zeros(())
         """Of the latest update, before clipping."""
-        self._stand_in_units = targets_of([[unit_ids.EOS_ID] * 3], unit_ids.PAD_ID)
 
     def train(self, mode: bool = True) -> "FinetuneModule":
         super().train(mode)
@@ -76,32 +75,34 @@ class FinetuneModule(LightningModule):
             )
         return super().load_state_dict(state_dict, strict=False)
 
-    def forward(self, batch: Batch, frozen: FrozenOutputs | None) -> tuple[Tensor, Tensor]:
-        """The summed text loss and unit loss."""
+    def forward(self, batch: Batch, frozen: FrozenOutputs | None) -> Tensor:
+        """The summed losses of text, units and durations."""
         mode = self.config.mode
         lacks_units = mode.trains_units and batch.units is None
         if lacks_units:  # Every rank must run the same layers.
-            self._stand_in_units = move_data_to_device(self._stand_in_units, batch.features.device)
-            batch = batch._replace(units=self._stand_in_units, unit_rows=[0])
+            stand_in = made_up_example(self.model.architecture, 0, batch.text.lengths[0] + 1, 0)
+            units = move_data_to_device(unit_targets([stand_in]), batch.features.device)
+            batch = batch._replace(units=units, unit_rows=[0])
         smoothing = self.config.optim.label_smoothing
         if frozen is None:
             sums = loss_sums(self.model, batch, smoothing, with_text=mode.trains_text)
         else:
             states = frozen.text_states(batch)
             sums = loss_sums_from(self.model, states, batch, smoothing, with_text=mode.trains_text)
-        return sums[0], sums[1] * (not lacks_units)
+        return torch.cat([sums[:1], sums[1:] * (not lacks_units)])
 
     def training_step(self, batch: Batch) -> Tensor:
         draw = batch.draw
         if draw.is_filler:
             with statistics_spared(self.model):
-                return 0.0 * torch.add(*self(batch, self.training_outputs))
+                return 0.0 * torch.sum(self(batch, self.training_outputs))
         # Seeding each batch lets a resumed run draw the same dropout.
         torch.manual_seed(draw.seed)
         self.skipping.before_batch()
-        text, units = self(batch, self.training_outputs)
-        text_tokens, unit_tokens = draw.update_tokens
-        loss = self.skipping.watch(text / text_tokens + units / max(1, unit_tokens), batch.places)
+        sums = self(batch, self.training_outputs)
+        terms = zip(sums, self.config.optim.loss_weights, draw.update_tokens, strict=True)
+        text, units, durations = (one * weight / max(1, count) for one, weight, count in terms)
+        loss = self.skipping.watch(text + units + durations, batch.places)
         # Lightning averages over an update's batches and ranks, but these shares must add up.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
@@ -124,7 +125,7 @@ class FinetuneModule(LightningModule):
                     dist.broadcast(buffer, 0)
 
     def validation_step(self, batch: Batch) -> None:
-        self.evaluation.add(batch, torch.stack(self(batch, self.evaluation_outputs)))
+        self.evaluation.add(batch, self(batch, self.evaluation_outputs))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optim = self.config.optim

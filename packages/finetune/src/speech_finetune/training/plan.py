@@ -146,12 +146,13 @@ def make_plan(config: RunConfig, inputs: Inputs) -> Plan:
 
 
 def _checked(files: Sequence[Rows], source: ModelSource, config: RunConfig) -> list[Corpus]:
-    limits = config.mode, config.data.max_seconds
+    model, limits = (source.architecture, source.vocabulary), (config.mode, config.data.max_seconds)
     corpora, examples = [], Examples()
     for rows in files:
-        corpora.append(check_rows(rows, source.architecture, source.vocabulary, *limits, examples))
-        corpora[-1].report()
+        corpora.append(check_rows(rows, *model, *limits, examples, source.name))
     require_units(corpora, config.mode)
+    for corpus in corpora:
+        corpus.report()
     return corpora
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from speech_finetune.errors import FinetuneError
 from speech_finetune.training.best_model import BestModel
 from speech_finetune.training.curves import draw_curves
-from speech_finetune.training.history import History
+from speech_finetune.training.history import LOSS_PARTS, History
 from speech_finetune.training.module import FinetuneModule
 from speech_finetune.training.ranks import gather, on_first_rank
 from speech_finetune.training.run_folder import RunFolder
@@ -69,10 +69,13 @@ class Recorder(Callback):
             self._log_training(trainer)
         totals = self._module.evaluation
         totals.sums = torch.stack(gather(trainer, totals.sums.cpu())).sum(0)
-        text, units = totals.means()
-        parts = {"eval_text_loss": text if self._module.config.mode.trains_text else None}
-        figures = {k: v for k, v in (parts | {"eval_unit_loss": units}).items() if v is not None}
-        loss, step = sum(figures.values()), trainer.global_step
+        config, step = self._module.config, trainer.global_step
+        means = dict(zip(LOSS_PARTS, totals.means(), strict=True))
+        if not config.mode.trains_text:
+            means["eval_text_loss"] = None
+        figures = {name: mean for name, mean in means.items() if mean is not None}
+        weights = dict(zip(LOSS_PARTS, config.optim.loss_weights, strict=True))
+        loss = sum(weights[name] * mean for name, mean in figures.items())
         if step == 0 and not math.isfinite(loss):
             raise FinetuneError(
                 f"The evaluation loss is {loss} before any training. Set "

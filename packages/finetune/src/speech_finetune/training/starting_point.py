@@ -42,7 +42,9 @@ def open_start(
         texts = scratch.sample_texts(texts_of(files), sum(map(len, files)))
         if not texts:
             raise FinetuneError(f"{files[0].manifest}: every text is empty. Fill them in.")
-        source = scratch.create_source(model, texts, {*languages, *config.new_languages} - {""})
+        unit_set = next((rows.unit_set for rows in files if rows.unit_set), "")
+        languages = {*languages, *config.new_languages} - {""}
+        source = scratch.create_source(model, texts, languages, unit_set)
     else:
         source = open_model(model, weights)
         text = source.vocabulary.text

@@ -1,7 +1,6 @@
 """The training module as speech-oomptimizer needs it: able to make its own worst batches."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from torch.optim import Optimizer
 from speech_finetune.checkpoint.store import architecture_of
 from speech_finetune.data.batch import Batch, collate
 from speech_finetune.data.check import require_mode
-from speech_finetune.data.example import FRAMES_PER_SOURCE_ID, Example, Row
 from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.data.made_up import made_up_example
 from speech_finetune.data.sampler import Draw
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION
 from speech_finetune.model.unity import UnitY
@@ -27,10 +26,6 @@ from speech_oomptimizer import FeatureFrames, LabelsType, NeuralType
 
 TextLength = Callable[[int, int], int]
 """From a bucket's frames and units to the longest text among its examples."""
-
-_NOWHERE = Row(Path(), 0, Path(), "", "", None)
-_ANY_ID = 4  # The first that is not padding or another mark.
-_FEWEST_IDS = 3
 
 
 def usual_text_length(frames: int, units: int) -> int:
@@ -79,14 +74,16 @@ class WorstCaseModule(FinetuneModule):
 
     def _batch(self, features: Tensor, output: Tensor) -> Batch:
         (rows, frames, _), length = features.shape, output.size(1)
-        text = self._text_length(frames, length) if self.config.mode.trains_units else length
-        text_ids = [_ANY_ID] * max(_FEWEST_IDS, text)
-        unit_ids = [_ANY_ID] * max(_FEWEST_IDS, length) if self.config.mode.trains_units else None
-        draw = Draw([0] * rows, update_tokens=(1, 1), seed=0)
-        if not hasattr(self.model, "speech_encoder"):
-            source_ids = [_ANY_ID] * -(-frames // FRAMES_PER_SOURCE_ID)
-            return collate([Example(_NOWHERE, 0, text_ids, unit_ids, source_ids)] * rows, [], draw)
-        examples = [Example(_NOWHERE, frames, text_ids, unit_ids)] * rows
+        sizes: tuple[int, int | None] = length, None
+        if self.config.mode.trains_units:
+            sizes = self._text_length(frames, length), length
+        is_text = not hasattr(self.model, "speech_encoder")
+        examples = [
+            made_up_example(self.model.architecture, frames, *sizes, is_text=is_text)
+        ] * rows
+        draw = Draw([0] * rows, update_tokens=(1, 1, 1), seed=0)
+        if is_text:
+            return collate(examples, [], draw)
         batch = collate(examples, [torch.empty(0, FBANK_BINS)] * rows, draw)
         batch = batch._replace(features=features, frames=[frames] * rows)
         # Padding costs masks and copies, which rows of one length would not show.

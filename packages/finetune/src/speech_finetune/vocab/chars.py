@@ -2,10 +2,46 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from speech_finetune.vocab.text import UNK_ID, TextTokenizer, parse_sentencepiece
 
 SPACE = "▁"
+
+
+class Spelling(NamedTuple):
+    """Of one target, or of several, one after another."""
+
+    ids: NDArray[np.int64]
+    per_token: NDArray[np.int64]
+    """How many characters belong to each of the text decoder's outputs."""
+    durations: NDArray[np.int64] | None = None
+    """How many units belong to each character."""
+
+
+def joined(spellings: Sequence[Spelling]) -> Spelling:
+    parts = zip(*spellings, strict=True)
+    return Spelling(*(None if part[0] is None else np.concatenate(part) for part in parts))  # type: ignore[arg-type]
+
+
+def letters_of(text: str, tokenizer: TextTokenizer | None) -> str:
+    """The characters that get durations. A tokenizer made from scratch would only mark spaces."""
+    if tokenizer is None:
+        return "".join(SPACE + word for word in text.replace(SPACE, " ").split())
+    return "".join(tokenizer.surfaces(text))
+
+
+def durations_by_id(durations: Sequence[int], text: str, tokenizer: TextTokenizer) -> Sequence[int]:
+    """A run of unknown letters is spelled with one id, which gets the durations of them all."""
+    starts: list[int] = []
+    count = 0
+    for index, surface in zip(tokenizer.encode(text), tokenizer.surfaces(text), strict=True):
+        starts += [count] if index == UNK_ID else range(count, count + len(surface))
+        count += len(surface)
+    return np.add.reduceat(durations, starts).tolist() if count == len(durations) else durations
 
 
 @dataclass(frozen=True)
@@ -26,11 +62,8 @@ class CharTokenizer:
     def size(self) -> int:
         return max(self.ids.values(), default=0) + 1
 
-    def spell(self, target_ids: Sequence[int], text: TextTokenizer) -> tuple[list[int], list[int]]:
-        """Return the character ids of a target, and how many belong to each decoder output.
-
-        The outputs that predict the language and the final eos get none.
-        """
+    def spell(self, target_ids: Sequence[int], text: TextTokenizer) -> Spelling:
+        """The outputs that predict the language and the final eos get no characters."""
         pieces = [None if i == UNK_ID else text.piece(i) for i in target_ids[2:-1]]
         char_ids: list[int] = []
         counts: list[int] = []
@@ -45,7 +78,7 @@ class CharTokenizer:
                 counts[-2] += 1
                 counts[-1] -= 1
             previous = piece
-        return char_ids, [0, *counts, 0]
+        return Spelling(np.array(char_ids, np.int64), np.array([0, *counts, 0], np.int64))
 
 
 def _is_punctuation(piece: str | None) -> bool:

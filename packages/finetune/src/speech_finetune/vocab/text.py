@@ -43,6 +43,10 @@ class TextTokenizer:
     def encode(self, text: str) -> list[int]:
         return [index + 1 for index in self._processor.encode(text)]
 
+    def surfaces(self, text: str) -> list[str]:
+        """The letters behind each of `encode`'s ids, as they are after normalisation."""
+        return list(self._processor.encode(text, out_type=str))
+
     def as_target(self, pieces: Sequence[int], language: str) -> list[int]:
         return [*self.prompt(language), *pieces, EOS_ID]
 
@@ -55,15 +59,18 @@ class TextTokenizer:
     def encode_source(self, text: str, language: str) -> list[int]:
         return self.as_source(self.encode(text), language)
 
+    def pieces_among(self, ids: Iterable[int]) -> list[int]:
+        """Without control symbols and tags."""
+        return [index for index in ids if index == UNK_ID or EOS_ID < index < self.piece_count]
+
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text on one line, without control symbols and tags."""
-        pieces = [index - 1 for index in ids if PAD_ID < index < self.piece_count]
+        pieces = [index - 1 for index in self.pieces_among(ids)]
         return " ".join(self._processor.decode(pieces).split())
 
     def unknown_characters(self, text: str) -> list[str]:
         """Each time that one occurs, and as it is after the tokenizer's normalisation."""
-        pieces = self._processor.encode(text, out_type=str)
-        unknown = (piece for piece in pieces if not self._processor.piece_to_id(piece))
+        unknown = (piece for piece in self.surfaces(text) if not self._processor.piece_to_id(piece))
         return [character for piece in unknown for character in piece]
 
     def piece(self, index: int) -> str:

@@ -8,6 +8,7 @@ from speech_finetune.data.formats.entry import (
     Entry,
     Record,
     RowError,
+    Speech,
     path_of,
     seconds_of,
     text_of,
@@ -28,7 +29,11 @@ _NAMES = {
     "offset": "offset start start_time",
     "duration": "duration",
     "end": "end end_time",
+    "target_audio": """target_audio tgt_audio translation_audio target_audio_path target_audio_file
+        target_audio_filepath target_file_name tgt_wav target_wav""",
     "units": "units tgt_units target_units",
+    "durations": "durations char_durations",
+    "unit_set": "unit_set",
     "split": "split",
 }
 _ROLE_BY_NAME = {name: role for role, names in _NAMES.items() for name in names.split()}
@@ -99,20 +104,28 @@ class Columns:
         def text(role: str) -> str:
             return text_of(self._value(record, role), self._name(role))
 
+        def path(role: str) -> object:
+            value = self._value(record, role)
+            # The datasets library wraps it.
+            return value["path"] if isinstance(value, dict) and "path" in value else value
+
+        def numbers(role: str) -> object:
+            value = self._value(record, role)
+            return re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
+
         if self._value(record, "text") is None:
             raise RowError(f"{self._name('text')} is missing. Add it.")
-        audio, units = self._value(record, "audio"), self._value(record, "units")
-        if isinstance(audio, dict) and "path" in audio:  # As the datasets library writes it.
-            audio = audio["path"]
+        unit_set, split = self._value(record, "unit_set"), self.split_of(record)
         return Entry(
-            path_of(audio, self._name("audio")),
+            path_of(path("audio"), self._name("audio")),
             text("text"),
             text("tgt_lang"),
             text("source_text"),
             text("src_lang"),
             self._span(record),
-            re.findall(r"[^\s,\[\]]+", units) if isinstance(units, str) else units,
+            Speech(numbers("units"), numbers("durations"), unit_set, path("target_audio")),
             self._is_transcript,
+            None if split is None else {"split": split},
         )
 
     def _span(self, record: Record) -> Span:

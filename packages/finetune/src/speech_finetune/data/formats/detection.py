@@ -115,7 +115,12 @@ def _fleurs(path: Path, table: Table, wanted: str | None) -> Records:
             f"{wanted}. Add that part of FLEURS, or leave out --tgt-lang to transcribe."
         )
     known = _lookup(partner, "id", "transcription")
-    return _with(records, lambda row: {"translation": known.get(row["id"], "")})
+    folder = next(filter(Path.is_dir, corpora.audio_folders(partner)), partner.parent)
+    clips = {key: str(folder / name) for key, name in _lookup(partner, "id", "file_name").items()}
+    return _with(
+        records,
+        lambda row: {"translation": known.get(row["id"], ""), "target_audio": clips.get(row["id"])},
+    )
 
 
 def _with(records: Records, more: Callable[[Record], Record]) -> Records:

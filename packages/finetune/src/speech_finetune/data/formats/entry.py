@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from speech_finetune.data.audio import WHOLE, Span
+from speech_finetune.vocab.units import UNIT_SET
 
 LONGEST_ROW = 1_000_000
 """In characters. One with the most units that a model takes has 25,000."""
@@ -27,6 +28,16 @@ class RowError(Exception):
         self.kind = kind
 
 
+class Speech(NamedTuple):
+    """What a row has for speech output. It is checked only where it is used."""
+
+    units: object = None
+    durations: object = None
+    unit_set: object = None
+    audio: object = None
+    span: Span = WHOLE
+
+
 class Entry(NamedTuple):
     """A row as it is written. What it does not give is empty."""
 
@@ -36,9 +47,11 @@ class Entry(NamedTuple):
     source_text: str = ""
     source_language: str = ""
     span: Span = WHOLE
-    units: object = None
+    speech: Speech = Speech()
     is_transcript: bool = False
     """Whether the text is sure to be in the spoken language."""
+    extras: Record | None = None
+    """What a copy of the row in Meta's layout should keep."""
 
 
 def path_of(value: object, name: str) -> str:
@@ -65,7 +78,15 @@ def seconds_of(value: object, name: str, least: float = 0.0) -> float | None:
     raise RowError(f"{name} is {value!r:.40}. Give it in seconds, such as 1.5.")
 
 
-def units_of(value: object) -> Sequence[int] | None:
+def unit_set_of(value: object) -> str:
+    if value and not UNIT_SET.fullmatch(str(value).strip()):
+        raise RowError(
+            f"unit_set is {value!r:.50}. Restore what `prepare` wrote, as in 100-3fa2c1d4."
+        )
+    return str(value or "").strip()
+
+
+def numbers_of(value: object, name: str) -> Sequence[int] | None:
     if value is None or value == []:
         return None
     if isinstance(value, list):
@@ -76,4 +97,4 @@ def units_of(value: object) -> Sequence[int] | None:
         # A table library may have written 12 as 12.0 or "12".
         if all(_WHOLE_NUMBER.fullmatch(str(unit)) for unit in value):
             return array("i", (int(float(unit)) for unit in value))
-    raise RowError("the units are not a list of whole numbers. Write it as [12, 7, ...].")
+    raise RowError(f"the {name} are not a list of whole numbers. Write it as [12, 7, ...].")

@@ -1,6 +1,7 @@
 """Lhotse's cuts. Each supervision is one row, with its own stretch of the recording."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from speech_finetune.data.audio import Span
@@ -8,6 +9,7 @@ from speech_finetune.data.formats.entry import (
     Entry,
     Record,
     RowError,
+    Speech,
     path_of,
     seconds_of,
     text_of,
@@ -78,7 +80,16 @@ def _entry(cut: Record, supervision: Record, wanted: str | None) -> Entry:
         listed = ", ".join(filter(None, [spoken, *translations]))
         raise RowError(f"the cut has texts in {listed}. Choose one with --tgt-lang.")
     translation = text_of(translations[fitting[0]], "translated_text")
-    return Entry(audio, translation, fitting[0], transcript, spoken, span)
+    return Entry(audio, translation, fitting[0], transcript, spoken, span, _speech(cut))
+
+
+def _speech(cut: Record) -> Speech:
+    """NeMo keeps the spoken translation of a whole cut as a recording in `custom.target_audio`."""
+    recording = (cut.get("custom") or {}).get("target_audio")
+    if isinstance(recording, dict) and len(cut["supervisions"]) == 1:
+        with suppress(RowError):  # Text needs none, and `prepare` will report its absence.
+            return Speech(audio=_source(recording, None)[0])
+    return Speech()
 
 
 def _source(recording: Record, channels: Any) -> tuple[str, tuple[int, ...]]:

@@ -1,8 +1,19 @@
 """Meta's manifests, which have a `source` and a `target`."""
 
-from speech_finetune.data.formats.entry import Entry, Record, RowError, path_of, text_of
+from speech_finetune.data.audio import WHOLE, Span
+from speech_finetune.data.formats.entry import (
+    Entry,
+    Record,
+    RowError,
+    Speech,
+    numbers_of,
+    path_of,
+    seconds_of,
+    text_of,
+)
 from speech_finetune.errors import nearest
 
+SPEECH_FIELDS = ("units", "durations", "unit_set")
 _AUDIO = "audio_local_path"
 _FIELDS = {"id", "lang", "text", _AUDIO, "waveform", "sampling_rate", "units"}
 
@@ -32,5 +43,34 @@ def read_entry(record: Record) -> Entry:
         text_of(target.get("lang"), "target.lang"),
         text_of(strings.get("text"), "source.text"),
         text_of(strings.get("lang"), "source.lang"),
-        units=target.get("units"),
+        _span(source, "source"),
+        Speech(
+            **{field: target.get(field) for field in SPEECH_FIELDS},
+            audio=target.get(_AUDIO),
+            span=_span(target, "target"),
+        ),
+        extras=record,
     )
+
+
+def _span(side: Record, name: str) -> Span:
+    """Meta's own files have none. Alone, a duration only describes its file."""
+    if side.get("offset") is None:
+        return WHOLE
+    start, seconds = (seconds_of(side.get(key), f"{name}.{key}") for key in ("offset", "duration"))
+    channels = (
+        numbers_of(side.get("channels"), "channels")
+        if isinstance(side.get("channels"), list)
+        else None
+    )
+    if channels and min(channels) < 0:
+        raise RowError(f"{name}.channels has {min(channels)}. Count them from 0.")
+    return Span(start or 0.0, seconds or None, tuple(channels or ()))
+
+
+def clip_fields(audio: str, span: Span) -> Record:
+    """What `read_entry` reads as this clip."""
+    fields: Record = {_AUDIO: ":".join([audio, *map(str, span.byte_range or ())])}
+    if span._replace(byte_range=None) != WHOLE:
+        fields |= {"offset": span.start, "duration": span.seconds}
+    return fields | ({"channels": list(span.channels)} if span.channels else {})

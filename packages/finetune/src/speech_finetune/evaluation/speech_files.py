@@ -1,0 +1,58 @@
+"""The WAV files that `translate` can write."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from speech_finetune.data.audio import SAMPLE_RATE, Samples, UnusableAudioError, opened
+from speech_finetune.errors import first_line, raise_all
+from speech_finetune.files import atomic_path, require_writable
+
+_SOFTWARE = "speech-finetune"
+_PAUSE = np.zeros(SAMPLE_RATE * 3 // 10, np.float32)
+
+
+def destinations(folder: Path, stems: Sequence[str], inputs: Sequence[Path]) -> list[Path]:
+    """Only earlier output may be replaced, so that a slip cannot cost a recording."""
+    require_writable(folder / "any.wav")
+    paths, taken = [], set()
+    for stem in stems:
+        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        # Some file systems ignore case.
+        name = next(name for name in names if name.casefold() not in taken)
+        taken.add(name.casefold())
+        paths.append(folder / f"{name}.wav")
+    spared = {path.resolve() for path in inputs}
+    raise_all(
+        [
+            f"{path} is an input, or is not earlier output. Choose another --speech-out."
+            for path in paths
+            if path.exists() and (path.resolve() in spared or not _is_ours(path))
+        ]
+    )
+    return paths
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(UnusableAudioError), opened(path) as file:
+        return bool(file.software.startswith(_SOFTWARE))
+    return False
+
+
+def write_speech(path: Path, parts: Iterable[Samples]) -> None:
+    """A short pause lies between the parts."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as scratch:
+        try:
+            with soundfile.SoundFile(
+                bytes(scratch), "w", SAMPLE_RATE, 1, "PCM_16", format="WAV"
+            ) as file:
+                file.software = _SOFTWARE
+                for part in filter(len, parts):
+                    file.write(np.concatenate([_PAUSE, part]) if file.frames else part)
+        except soundfile.SoundFileError as error:
+            raise OSError(first_line(error)) from error

@@ -1,0 +1,110 @@
+"""Giving each character of a target its number of units."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from speech_finetune.errors import FinetuneError
+from speech_finetune.preparing.fitted import find_fitted
+from speech_finetune.preparing.journal import Journal
+from speech_finetune.preparing.options import Options
+from speech_finetune.preparing.targets import Target, Targets
+from speech_finetune.progress import progress_bar
+from speech_finetune.speech import loading, released
+from speech_finetune.speech.aligner import MODEL_TYPE, NeuralAligner, load_aligner
+from speech_finetune.speech.monotonic import best_durations
+from speech_finetune.speech.small_aligner import Pair, SmallAligner, alphabet_of, fit_aligner
+from speech_finetune.vocab.chars import letters_of
+from speech_finetune.vocab.text import TextTokenizer
+from speech_finetune.vocab.units import METAS_UNIT_COUNT
+
+FIT = "fit"
+_MOST_UNITS_TO_FIT = 250_000
+
+Aligner = NeuralAligner | SmallAligner
+
+
+def open_aligner(
+    options: Options, count: int, unit_set: str, device: torch.device
+) -> Aligner | None:
+    """None if one is to be fitted: by default, for any units but Meta's that have none yet."""
+    name, is_metas = options.aligner, count == METAS_UNIT_COUNT and not unit_set
+    fitted = find_fitted(name or options.extractor)
+    other_units = f"--aligner: {name} is for other units than these. Use --aligner {FIT}."
+    if fitted and fitted.aligner:
+        if (fitted.unit_set, fitted.aligner.log_probs.shape[1]) != (unit_set, count):
+            raise FinetuneError(other_units)
+        return fitted.aligner
+    if name == FIT or not (name or is_metas):
+        return None
+    if (card := loading.find_card(name or released.ALIGNER, MODEL_TYPE, "--aligner")) is None:
+        raise FinetuneError(
+            f"--aligner: {name} has none. Give {released.ALIGNER}, a card, a .units folder that "
+            f"was made for a v2 model, or {FIT}."
+        )
+    if (
+        card.get("num_units", int) != count
+        or (card.name == released.ALIGNER and not is_metas)
+        or options.fit_kmeans
+    ):
+        raise FinetuneError(other_units)
+    aligner = load_aligner(card)
+    aligner.network.to(device)
+    return aligner
+
+
+def fitted_aligner(
+    targets: Targets, tokenizer: TextTokenizer | None, count: int, journal: Journal
+) -> SmallAligner | None:
+    """On rows drawn at random. None if no row can be aligned."""
+    pairs: list[Pair] = []
+    total = 0
+    for index in np.random.default_rng(0).permutation(len(targets)):
+        target = targets[index]
+        letters = letters_of(target.text, tokenizer)
+        if 0 < len(letters) <= len(target.units) and not target.fault:
+            pairs.append((letters, target.units))
+            if (total := total + len(target.units)) >= _MOST_UNITS_TO_FIT:
+                break
+    if not pairs:
+        return None
+    table = journal.once((count, *pairs), lambda: fit_aligner(pairs, count).log_probs)
+    return SmallAligner(alphabet_of(pairs), table)
+
+
+def with_durations(
+    targets: Targets, tokenizer: TextTokenizer | None, aligner: Aligner | None, journal: Journal
+) -> Iterator[Target]:
+    identity = aligner and aligner.identity
+    with progress_bar("Aligning", len(targets), "row", brief=False) as progress:
+        for target in targets:
+            letters, units = (
+                letters_of(target.text, tokenizer),
+                () if target.fault else target.units,
+            )
+            if units and not letters:
+                target = target._replace(fault=("no text", "the text is empty. Fill it in."))
+            elif 0 < len(units) < len(letters):
+                explanation = (
+                    f"its {len(letters)} characters need a unit each, and the recording gives only "
+                    f"{len(units)} ({len(units) / 50:.2f} s). Check that it says the whole text."
+                )
+                target = target._replace(fault=("too few units", explanation))
+            elif units and aligner:
+                align = partial(_durations, aligner, (letters, units))
+                target = target._replace(
+                    durations=journal.once((identity, letters, units), align).tolist()
+                )
+            yield target
+            progress.update()
+
+
+def _durations(aligner: Aligner, pair: Pair) -> NDArray[np.int64]:
+    if not np.isfinite(scores := aligner.scores(*pair)).all():
+        raise FinetuneError(
+            "The aligner's output is not a number, so its weights are damaged. Use another copy."
+        )
+    return best_durations(scores)

@@ -1,0 +1,81 @@
+"""The folder of what `prepare` has fitted to a corpus. docs/formats.md describes it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
+from speech_finetune.errors import FinetuneError
+from speech_finetune.files import (
+    atomic_path,
+    read_json,
+    require_known_format,
+    user_path,
+    write_json,
+)
+from speech_finetune.speech.kmeans import FILE_IN_FOLDER
+from speech_finetune.speech.small_aligner import SmallAligner
+
+FORMAT_VERSION = 1
+CONFIG = "units.json"
+_ALIGNER = "aligner.safetensors"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a recording becomes units."""
+
+    extractor: str
+    layer: int
+    centroids: Tensor
+
+
+@dataclass(frozen=True)
+class Fitted:
+    folder: Path
+    unit_set: str
+    extractor: str | None
+    """None, like `layer`, if the rows brought their units."""
+    layer: int | None
+    aligner: SmallAligner | None
+
+
+def write_fitted(
+    folder: Path, unit_set: str, recipe: Recipe | None, aligner: SmallAligner | None
+) -> None:
+    config = {
+        "format_version": FORMAT_VERSION,
+        "unit_set": unit_set,
+        "extractor": recipe and recipe.extractor,
+        "layer": recipe and recipe.layer,
+        "alphabet": aligner and aligner.alphabet,
+    }
+    with atomic_path(folder) as scratch:
+        scratch.mkdir()
+        write_json(scratch / CONFIG, config)
+        if recipe:
+            np.save(scratch / FILE_IN_FOLDER, recipe.centroids.cpu().numpy())
+        if aligner:
+            write_tensors(scratch / _ALIGNER, {"log_probs": torch.tensor(aligner.log_probs)}, {})
+
+
+def find_fitted(name: str | None) -> Fitted | None:
+    """None if `name` is anything else."""
+    if name is None or not (path := user_path(name) / CONFIG).is_file():
+        return None
+    config = read_json(path)
+    require_known_format(path, config, FORMAT_VERSION)
+    kinds = {"unit_set": str, "extractor": str | None, "layer": int | None, "alphabet": str | None}
+    for key, kind in kinds.items():
+        if key not in config or not isinstance(config[key], kind):
+            raise FinetuneError(f"{path}: '{key}' is missing or wrong. Restore the file.")
+    aligner = None
+    if (alphabet := config["alphabet"]) is not None:
+        table = read_tensors(path.with_name(_ALIGNER)).get("log_probs")
+        if table is None or table.shape[:-1] != (len(alphabet) + 1,):
+            raise FinetuneError(f"{path}: its alphabet does not fit {_ALIGNER}. Restore both.")
+        aligner = SmallAligner(alphabet, table.float().numpy())
+    return Fitted(path.parent, config["unit_set"], config["extractor"], config["layer"], aligner)

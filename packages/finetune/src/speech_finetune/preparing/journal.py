@@ -1,0 +1,67 @@
+"""Results so far, kept on disk so that an interrupted command need not compute them again."""
+
+import hashlib
+import io
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speech_finetune.errors import FinetuneError
+
+_SECONDS_BETWEEN_COMMITS = 2
+_VERSION = 1
+"""A release that computes differently takes the next number, and so finds nothing stored."""
+
+
+class Journal:
+    """A key holds everything that its result depends on, so no entry can be stale."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database, self._committed_at = database, time.monotonic()
+
+    def recall(self, key: tuple[object, ...]) -> NDArray[Any] | None:
+        query = "SELECT content FROM results WHERE key = ?"
+        found = self._database.execute(query, (_digest(key),)).fetchone()
+        return found and np.load(io.BytesIO(found[0]), allow_pickle=False)  # type: ignore[no-any-return]
+
+    def once(self, key: tuple[object, ...], compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        if (result := self.recall(key)) is None:
+            np.save(content := io.BytesIO(), result := compute(), allow_pickle=False)
+            values = _digest(key), content.getvalue()
+            self._database.execute("INSERT INTO results VALUES (?, ?)", values)
+            if time.monotonic() - self._committed_at > _SECONDS_BETWEEN_COMMITS:
+                self._database.commit()
+                self._committed_at = time.monotonic()
+        return result
+
+
+@contextmanager
+def open_journal(path: Path) -> Iterator[Journal]:
+    """It is locked while in use, and removed once the work is done."""
+    try:
+        with closing(sqlite3.connect(path, timeout=0)) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            database.execute("BEGIN EXCLUSIVE")
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS results (key BLOB PRIMARY KEY, content BLOB)"
+            )
+            try:
+                yield Journal(database)
+            finally:
+                database.commit()
+        path.unlink(missing_ok=True)
+    except sqlite3.Error as error:
+        remedy = "Check the free space; if the file is damaged, delete it."
+        if "locked" in str(error):
+            remedy = "Another `prepare` is writing this --out. Wait for it, or choose another."
+        raise FinetuneError(f"{path} cannot be used ({error}). {remedy}") from error
+
+
+def _digest(key: tuple[object, ...]) -> bytes:
+    return hashlib.sha256(ascii((_VERSION, *key)).encode()).digest()

@@ -1,0 +1,108 @@
+"""A data file's rows in Meta's layout, each with the recording of its target."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speech_finetune.data.audio import Span
+from speech_finetune.data.check import Fault
+from speech_finetune.data.example import Remark, Row, raise_mistakes
+from speech_finetune.data.formats import meta
+from speech_finetune.data.formats.entry import Entry, Record, path_of
+from speech_finetune.data.manifest import FindAudio, scan_manifest
+from speech_finetune.data.measuring import Clip
+from speech_finetune.data.spool import Spool
+from speech_finetune.errors import FinetuneError
+from speech_finetune.reading import Reading
+from speech_finetune.vocab.languages import is_same_language
+
+_PROBLEM = "prepare_problem"
+_NO_RECORDING = (
+    "the target has no recording. Name one as target_audio (in Meta's layout, "
+    "target.audio_local_path), or, if the source is in the target's language, give --src-lang."
+)
+
+
+class Target(NamedTuple):
+    line: int
+    record: str
+    """JSON, without what `prepare` adds."""
+    text: str
+    language: str
+    clip: Clip | None
+    units: Sequence[int] = ()
+    unit_set: str = ""
+    durations: Sequence[int] = ()
+    fault: Fault | None = None
+
+    def failed(self, kind: str, explanation: str) -> "Target":
+        return self._replace(units=(), fault=(kind, explanation))
+
+    def as_record(self) -> Record:
+        record: Record = json.loads(self.record)
+        values = list(self.units), list(self.durations), self.units and self.unit_set
+        added = dict(zip(meta.SPEECH_FIELDS, values, strict=True))
+        added[_PROBLEM] = self.fault[1] if self.fault else ""
+        record["target"] |= {name: value for name, value in added.items() if value}
+        return record
+
+
+class Targets(Spool[Target]):
+    def _flatten(self, target: Target) -> tuple[Any, ...]:
+        clip = target.clip and (str(target.clip[0]), *target.clip[1])
+        units, durations = (array("i", one).tobytes() for one in (target.units, target.durations))
+        return *target[:4], clip, units, target.unit_set, durations, target.fault
+
+    def _restore(self, values: tuple[Any, ...]) -> Target:
+        target = Target(*values)
+        clip: Any = target.clip
+        return target._replace(
+            clip=clip and (Path(clip[0]), Span(*clip[1:])),
+            units=array("i", target.units),
+            durations=array("i", target.durations),
+        )
+
+
+def read_targets(path: Path, reading: Reading, home: Path) -> tuple[Path, Targets, list[Remark]]:
+    """Return the file that was read, its rows, and what it has that is no row.
+
+    The paths in the records are relative to `home` if they lie within it.
+    """
+    targets = Targets()
+    rows = scan_manifest(path, True, None, reading, visit=partial(_add, targets, reading, home))
+    raise_mistakes(rows.mistakes)
+    if all(target.fault for target in targets):
+        raise FinetuneError(f"{rows.manifest}: in every row, {_NO_RECORDING}")
+    return rows.manifest, targets, rows.empty
+
+
+def _add(
+    targets: Targets, reading: Reading, home: Path, row: Row, entry: Entry, find: FindAudio
+) -> None:
+    spoken = entry.source_language or reading.src_lang or row.language * entry.is_transcript
+    source = (row.audio, row.span) if row.audio else None
+    clip = None
+    if written := path_of(entry.speech.audio, "the target's audio").strip():
+        clip = find(written, entry.speech.span)
+    elif spoken and is_same_language(spoken, row.language) and not row.units:
+        clip = source
+    record = dict(entry.extras or {})
+    for side, language, text, own in (
+        ("source", spoken, entry.source_text, source),
+        ("target", row.language, row.text, clip),
+    ):
+        kept = {"id": len(targets), "text": text} | record.get(side, {}) | {"lang": language}
+        record[side] = kept | (meta.clip_fields(_written(own[0], home), own[1]) if own else {})
+    for stale in *meta.SPEECH_FIELDS, _PROBLEM:
+        record["target"].pop(stale, None)
+    given = () if clip else row.units or ()
+    target = Target(row.line, json.dumps(record), row.text, row.language, clip, given, row.unit_set)
+    targets.append(target if clip or given else target.failed("no target audio", _NO_RECORDING))
+
+
+def _written(path: Path, home: Path) -> str:
+    path = path.absolute()
+    return str(path.relative_to(home) if path.is_relative_to(home) else path)

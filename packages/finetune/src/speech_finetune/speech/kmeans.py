@@ -1,0 +1,50 @@
+"""Units are the numbers of the nearest centroids."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from speech_finetune.errors import FinetuneError, first_line
+
+FILE_IN_FOLDER = "kmeans.npy"
+_FRAMES_IN_STEP = 10_000
+
+
+def read_centroids(path: Path, width: int) -> Tensor:
+    try:
+        with path.open("rb") as file:
+            centroids = np.lib.format.read_array(file, allow_pickle=False).astype(np.float32)
+    except OSError as error:
+        raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
+    except (ValueError, TypeError, MemoryError) as error:
+        raise FinetuneError(
+            f"{path}: this is not an array of numbers ({first_line(error)}). "
+            "Save the centroids with numpy.save, one a row."
+        ) from error
+    if centroids.shape[1:] != (width,) or not (centroids.size and np.isfinite(centroids).all()):
+        raise FinetuneError(
+            f"{path} has the shape {list(centroids.shape)}, and the extractor needs rows of "
+            f"{width} finite numbers. Use the centroids that were fitted to it."
+        )
+    return torch.from_numpy(centroids)
+
+
+def fit_centroids(features: NDArray[np.float32], count: int) -> NDArray[np.float32]:
+    from sklearn.cluster import MiniBatchKMeans  # It takes a second, and few commands need it.
+
+    kmeans = MiniBatchKMeans(
+        count,
+        batch_size=_FRAMES_IN_STEP,
+        max_no_improvement=50,
+        reassignment_ratio=0,
+        random_state=0,
+    )
+    return np.asarray(kmeans.fit(features).cluster_centers_, np.float32)
+
+
+def nearest_centroids(features: Tensor, centroids: Tensor) -> Tensor:
+    # A frame's own norm is the same for every centroid.
+    return torch.addmm(centroids.square().sum(1), features, centroids.T, alpha=-2).argmin(1)
