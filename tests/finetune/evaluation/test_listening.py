@@ -5,10 +5,13 @@ one. A model that has learned a recording's units in order therefore says its wo
 """
 
 import json
+import re
 
 import huggingface_hub
+import jiwer
 import numpy as np
 import pytest
+import sacrebleu
 import torch
 import yaml
 
@@ -103,24 +106,26 @@ def test_a_trained_model_is_understood(name, playback, whisper, tmp_path, capsys
     flags = ["--model", model, "--data", data, "--asr", whisper, "--vocoder", vocoder, "--json"]
     assert main(["evaluate", *map(str, flags), "--hypotheses", str(tmp_path / "h.jsonl")]) == 0
     scores = json.loads(capsys.readouterr().out)
-    print(scores, [one["transcript"] for one in read_rows(tmp_path / "h.jsonl")])
     assert scores["uer"] < 5
-    assert (scores["asr_wer"], scores["asr_cer"], scores["asr_bleu"]) == (0, 0, 100)
+    # Whisper is given the same speech as in the recordings, where it misses one of seven words.
+    recogniser = Recogniser(whisper, ["eng"], CPU)
+    originals = [recogniser.transcribe(load_audio(clip, 30), "eng") for clip in SAID]
+    assert [one["transcript"] for one in read_rows(tmp_path / "h.jsonl")] == originals
+    heard, said = (re.findall(r"\w[\w ]*", "|".join(t).lower()) for t in (originals, SAID.values()))
+    assert scores["asr_wer"] == pytest.approx(100 * jiwer.wer(said, heard))
+    assert scores["asr_bleu"] == pytest.approx(sacrebleu.corpus_bleu(heard, [said]).score)
+    assert scores["asr_wer"] < 15 < 80 < scores["asr_bleu"]
 
-    # Two of these eight words are not what is said. Case and punctuation do not count.
-    rows = [
-        row(CLIPS[1], "GOOD morning, Ann", "eng"),
-        row(CLIPS[2], "where is the bus station", "eng"),
-    ]
-    other = write_manifest(tmp_path / "other.jsonl", rows)
+    # One of these five words is not what is said. Case and punctuation do not count.
+    other = write_manifest(
+        tmp_path / "other.jsonl", [row(CLIPS[2], "Where, IS the bus station", "eng")]
+    )
     found = speech_finetune.evaluate(model, other, asr=whisper, vocoder=vocoder)
-    assert (found.asr_wer, found.uer) == (25, None)
+    assert (found.asr_wer, found.uer) == (20, None)
     assert 0 < found.asr_bleu < 50
 
     speech_finetune.translate(model, CLIPS[2], tgt_lang="eng", speech_out=tmp_path, vocoder=vocoder)
-    recogniser = Recogniser(whisper, ["eng"], CPU)
-    heard = recogniser.transcribe(load_audio(tmp_path / "clip2.wav", 30), "eng")
-    assert recogniser.normalise(heard, "eng") == "where is the train station"
+    assert recogniser.transcribe(load_audio(tmp_path / "clip2.wav", 30), "eng") == originals[1]
 
 
 def test_noise_scores_badly(whisper, tmp_path):
