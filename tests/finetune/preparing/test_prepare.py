@@ -316,4 +316,9 @@ def test_mistakes_in_files(data, tmp_path):
     wider = speech_card(tmp_path, "unit_extractor", model_config=None)
     refused(r"needs rows of 1280", extractor=wider)
     refused("misshapen", extractor=wider, fit_kmeans=5)
+    quoted = speech_card(
+        tmp_path, "aligner", model_config={"alignment_encoder_config": {"model_dim": "20"}}
+    )
+    refused("model_dim' is the text '20'", model=card("v2"), aligner=quoted)
+    refused("no target recordings for --fit-kmeans", MANIFEST, fit_kmeans=5)
     refused("have only 293 frames", fit_kmeans=300)

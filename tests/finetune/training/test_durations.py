@@ -106,6 +106,15 @@ def test_half_precision(precision, aligned, tmp_path):
     assert result.best_loss < result.initial_loss
 
 
+def test_a_compiled_run_evaluates_and_trains_as_a_plain_one(aligned, tmp_path):
+    settings = {"model.dropout": 0, "trainer.max_steps": 1}
+    plain = run(tmp_path / "plain", aligned, settings)
+    # Inductor would need minutes, and a C++ compiler.
+    with torch.compiler.set_stance(force_backend="eager"):
+        compiled = run(tmp_path / "compiled", aligned, settings | {"model.compile": True})
+    assert compiled.best_loss == pytest.approx(plain.best_loss, abs=1e-4)
+
+
 @pytest.mark.cuda
 def test_on_a_gpu(aligned, tmp_path):
     result = run(tmp_path, aligned, {"trainer.accelerator": "cuda"})

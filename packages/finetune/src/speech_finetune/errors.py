@@ -39,3 +39,9 @@ def raise_all(problems: Sequence[str]) -> None:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def damaged(model: str) -> FinetuneError:
+    return FinetuneError(
+        f"The output of {model} is not a number, so its weights are damaged. Use another copy."
+    )

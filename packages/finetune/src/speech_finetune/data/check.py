@@ -193,7 +193,7 @@ class Checker:
     def _speech(
         self, row: Row, pieces: list[int], language: str
     ) -> tuple[Sequence[int], Spelling | None]:
-        most = self._architecture.unit_max_seq_len - 2
+        most = self._architecture.most_units
         if self._units is None or language not in self._units.language_ids:
             raise _UnusableUnitsError("text-only language", f"the model cannot speak '{language}'.")
         if not row.units:

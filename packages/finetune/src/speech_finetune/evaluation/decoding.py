@@ -12,11 +12,10 @@ from fairseq2.nn import BatchLayout, IncrementalState, IncrementalStateBag
 from torch import Tensor
 
 from speech_finetune.data.example import FRAMES_PER_SOURCE_ID
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import damaged
 from speech_finetune.model.unity import SourceIds, UnitY
 from speech_finetune.vocab.text import BOS_ID, EOS_ID, PAD_ID, UNK_ID
 
-DAMAGED = "The model's output is not a number, so its weights are damaged. Use another copy."
 _PROMPT_LENGTH = 2
 
 Step = Callable[[Tensor, BatchLayout, Tensor, BatchLayout, IncrementalStateBag], Tensor]
@@ -134,6 +133,6 @@ def search(
     try:
         output = generator(*encoded, prompt_ids, BatchLayout.of(prompt_ids))
     except SequenceGenerationError as error:
-        raise FinetuneError(DAMAGED) from error
+        raise damaged("the model") from error
     best = [hypotheses[0].seq[:-1].tolist() for hypotheses in output.hypotheses]
     return [Decoded(ids, len(ids) >= limit) for ids, limit in zip(best, limits, strict=True)]

@@ -9,8 +9,8 @@ from fairseq2.data.tokenizers import VocabularyInfo
 from fairseq2.nn import BatchLayout, IncrementalStateBag
 from torch import Tensor
 
-from speech_finetune.errors import FinetuneError
-from speech_finetune.evaluation.decoding import DAMAGED, Decoded, search
+from speech_finetune.errors import damaged
+from speech_finetune.evaluation.decoding import Decoded, search
 from speech_finetune.evaluation.losses import Sequences
 from speech_finetune.model.packing import Packed
 from speech_finetune.model.t2u import AutoregressiveT2U
@@ -58,7 +58,7 @@ def _all_at_once(
     ):
         logits = model.t2u_model.final_proj(clip)[:, FIRST_UNIT_ID:][:, : units.num_units]
         if not logits.isfinite().all():
-            raise FinetuneError(DAMAGED)
+            raise damaged("the model")
         sizes = model.architecture
         is_cut_off = (
             len(clip) == sizes.unit_max_seq_len or len(spelling.ids) == sizes.char_max_seq_len

@@ -98,6 +98,11 @@ class Architecture:
         return self.speech_max_seq_len * FRAMES_PER_POSITION
 
     @property
+    def most_units(self) -> int:
+        """In a target. v1 needs two positions for its prompt."""
+        return self.unit_max_seq_len - 2
+
+    @property
     def width_multiplier(self) -> float:
         return self.model_dim / (self.mup_base_dim or self.model_dim)
 

@@ -85,6 +85,7 @@ class Packed(BatchLayout):  # type: ignore[misc]
         places = to_device(np.flatnonzero(np.isin(self._clips, clips)), self.device)
         return seqs.index_select(0, places), Packed([self._seq_lens[c] for c in clips], self.device)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def windows(self, counts: Sequence[int], size: int, stride: int) -> tuple[Tensor, "Packed"]:
         """The positions in each centred window, and the windows' layout.
 

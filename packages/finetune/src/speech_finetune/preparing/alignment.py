@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, damaged
 from speech_finetune.preparing.fitted import find_fitted
 from speech_finetune.preparing.journal import Journal
 from speech_finetune.preparing.options import Options
@@ -62,8 +62,7 @@ def fitted_aligner(
     """On rows drawn at random. None if no row can be aligned."""
     pairs: list[Pair] = []
     total = 0
-    for index in np.random.default_rng(0).permutation(len(targets)):
-        target = targets[index]
+    for target in targets.shuffled():
         letters = letters_of(target.text, tokenizer)
         if 0 < len(letters) <= len(target.units) and not target.fault:
             pairs.append((letters, target.units))
@@ -104,7 +103,5 @@ def with_durations(
 
 def _durations(aligner: Aligner, pair: Pair) -> NDArray[np.int64]:
     if not np.isfinite(scores := aligner.scores(*pair)).all():
-        raise FinetuneError(
-            "The aligner's output is not a number, so its weights are damaged. Use another copy."
-        )
+        raise damaged("the aligner")
     return best_durations(scores)

@@ -25,15 +25,6 @@ _ALIGNER = "aligner.safetensors"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a recording becomes units."""
-
-    extractor: str
-    layer: int
-    centroids: Tensor
-
-
-@dataclass(frozen=True)
 class Fitted:
     folder: Path
     unit_set: str
@@ -43,23 +34,22 @@ class Fitted:
     aligner: SmallAligner | None
 
 
-def write_fitted(
-    folder: Path, unit_set: str, recipe: Recipe | None, aligner: SmallAligner | None
-) -> None:
+def write_fitted(fitted: Fitted, centroids: Tensor | None) -> None:
     config = {
         "format_version": FORMAT_VERSION,
-        "unit_set": unit_set,
-        "extractor": recipe and recipe.extractor,
-        "layer": recipe and recipe.layer,
-        "alphabet": aligner and aligner.alphabet,
+        "unit_set": fitted.unit_set,
+        "extractor": fitted.extractor,
+        "layer": fitted.layer,
+        "alphabet": fitted.aligner and fitted.aligner.alphabet,
     }
-    with atomic_path(folder) as scratch:
+    with atomic_path(fitted.folder) as scratch:
         scratch.mkdir()
         write_json(scratch / CONFIG, config)
-        if recipe:
-            np.save(scratch / FILE_IN_FOLDER, recipe.centroids.cpu().numpy())
-        if aligner:
-            write_tensors(scratch / _ALIGNER, {"log_probs": torch.tensor(aligner.log_probs)}, {})
+        if centroids is not None:
+            np.save(scratch / FILE_IN_FOLDER, centroids.numpy())
+        if fitted.aligner:
+            table = torch.tensor(fitted.aligner.log_probs)
+            write_tensors(scratch / _ALIGNER, {"log_probs": table}, {})
 
 
 def find_fitted(name: str | None) -> Fitted | None:

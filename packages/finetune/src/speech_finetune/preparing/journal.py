@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speech_finetune.errors import FinetuneError
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_COMMITS = 2
 _VERSION = 1
@@ -44,6 +47,9 @@ class Journal:
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
     """It is locked while in use, and removed once the work is done."""
+    if path.exists():
+        log.info("Going on with the results in %s.", path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=0)) as database:
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -53,6 +59,9 @@ def open_journal(path: Path) -> Iterator[Journal]:
             )
             try:
                 yield Journal(database)
+            except KeyboardInterrupt:
+                log.info("The results so far are in %s. The same command goes on.", path)
+                raise
             finally:
                 database.commit()
         path.unlink(missing_ok=True)

@@ -1,9 +1,8 @@
 """`prepare`, from start to end."""
 
 import logging
-import os
-from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from speech_finetune.checkpoint import scratch
 from speech_finetune.checkpoint.store import open_model
@@ -12,108 +11,127 @@ from speech_finetune.data.corpus import by_kind
 from speech_finetune.data.example import Remark
 from speech_finetune.errors import FinetuneError
 from speech_finetune.evaluation.inference import choose_device
-from speech_finetune.files import require_writable, write_json_lines
+from speech_finetune.files import write_json_lines
+from speech_finetune.model.architecture import Architecture
 from speech_finetune.preparing.alignment import fitted_aligner, open_aligner, with_durations
 from speech_finetune.preparing.extraction import Extraction
-from speech_finetune.preparing.fitted import CONFIG, write_fitted
+from speech_finetune.preparing.fitted import Fitted, write_fitted
 from speech_finetune.preparing.journal import open_journal
 from speech_finetune.preparing.options import Options
+from speech_finetune.preparing.output import Output
+from speech_finetune.preparing.recipe import Recipe, choose_recipe
 from speech_finetune.preparing.targets import Target, Targets, read_targets
 from speech_finetune.reading import Reading
 from speech_finetune.results import Prepared
 from speech_finetune.speech.small_aligner import SmallAligner
 from speech_finetune.vocab.languages import find_language
+from speech_finetune.vocab.text import TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer, count_of, without_repeats
 
 log = logging.getLogger(__name__)
 
 
-def prepare(model: str, data: Path, out: Path, reading: Reading, options: Options) -> Prepared:
-    device = choose_device(options.device)
-    source = None if model in scratch.ARCHITECTURES else open_model(model)
-    architecture = source.architecture if source else scratch.ARCHITECTURES[model]
-    units, tokenizer = (source.vocabulary.units, source.vocabulary.text) if source else (None, None)
-    if not architecture.has_t2u:
-        raise FinetuneError(f"{model}: {NO_T2U}")
-    needs_durations = architecture.version == "v2"
-    if options.aligner and not needs_durations:
-        raise FinetuneError(
-            f"{model} is a v1 model, which needs no durations. Leave out --aligner."
-        )
+class _Model(NamedTuple):
+    """One from scratch has no tokenizers yet."""
+
+    architecture: Architecture
+    units: UnitTokenizer | None = None
+    text: TextTokenizer | None = None
+
+    @property
+    def needs_durations(self) -> bool:
+        return self.architecture.version == "v2"
+
+
+def prepare(name: str, data: Path, out: Path, reading: Reading, options: Options) -> Prepared:
+    device, model = choose_device(options.device), _open(name, options)
     manifest, targets, remarks = read_targets(data, reading, out.absolute().parent)
-    _require_free(out, manifest, options)
-    if units:
-        targets = _collected(_if_spoken(target, units) for target in targets)
-        _require_some(manifest, targets)
+    output = Output(out, manifest, overwrite=options.overwrite)
+    targets = Targets(_if_spoken(target, model.units) for target in targets)
+    _require_some(manifest, targets)
 
-    extraction = Extraction(options, units, device) if any(one.clip for one in targets) else None
-    if extraction:
-        unit_set, count = extraction.unit_set, extraction.count
+    recipe = choose_recipe(options, model.units) if any(one.clip for one in targets) else None
+    if recipe:
+        unit_set, count = recipe.unit_set, len(recipe.centroids)
     else:
-        log.info("%s: the rows have units, and no target recordings to make others from.", manifest)
-        unit_set = units.unit_set if units else next(one.unit_set for one in targets if one.units)
-        count = units.num_units if units else count_of(unit_set)
-    aligner = open_aligner(options, count, unit_set, device) if needs_durations else None
-    fits_aligner = needs_durations and aligner is None
-    fits_units = bool(extraction and options.fit_kmeans)
-    folder, journal_file = out.with_suffix(".units"), out.with_name(f"{out.name}.progress")
-    is_resumed = journal_file.exists()
-    is_replaceable = (folder / CONFIG).is_file() and (options.overwrite or is_resumed)
-    if (fits_aligner or fits_units) and os.path.lexists(folder) and not is_replaceable:
-        raise FinetuneError(f"{folder} exists, and would be replaced. Choose another --out.")
-    if is_resumed:
-        log.info("Going on with the results in %s.", journal_file)
+        unit_set, count = _given_units(manifest, targets, model.units, options)
+    aligner = open_aligner(options, count, unit_set, device) if model.needs_durations else None
+    fits_aligner = model.needs_durations and aligner is None
+    if fits := bool(fits_aligner or options.fit_kmeans):
+        output.require_free_folder()
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with open_journal(journal_file) as journal:
-        if extraction:
-            if fits_units:
-                extraction.fit(targets, journal)
-            targets, unit_set = (
-                _collected(extraction.with_units(targets, journal)),
-                extraction.unit_set,
-            )
-        merges = not (needs_durations or options.keep_repeats)
-        accepted = (unit_set,) if extraction else (unit_set, "")
-        most = architecture.unit_max_seq_len - 2
-        targets = _collected(_settled(one, accepted, count, most, merges=merges) for one in targets)
-        if fits_aligner:
-            aligner = fitted_aligner(targets, tokenizer, count, journal)
-        if needs_durations:
-            targets = _collected(with_durations(targets, tokenizer, aligner, journal))
+    with open_journal(output.journal) as journal:
+        if recipe:
+            extraction = Extraction(recipe, options.max_seconds, device, journal)
+            if options.fit_kmeans:
+                extraction.fit(targets)
+            recipe, targets = extraction.recipe, Targets(extraction.with_units(targets))
+            unit_set = recipe.unit_set
+        accepted = (unit_set,) if recipe else (unit_set, "")
+        targets = Targets(_settled(one, accepted, count, model, options) for one in targets)
+        small = fitted_aligner(targets, model.text, count, journal) if fits_aligner else None
+        if model.needs_durations:
+            targets = Targets(with_durations(targets, model.text, aligner or small, journal))
         _require_some(manifest, targets)
-        if fits_aligner or fits_units:
-            small = aligner if isinstance(aligner, SmallAligner) else None
-            write_fitted(folder, unit_set, extraction.recipe if extraction else None, small)
+        if fits:
+            _write_fitted(output.folder, unit_set, recipe, small)
         write_json_lines(out, (target.as_record() for target in targets))
 
-    remarks += _remarks(manifest, targets)
-    if remarks:
+    if remarks := remarks + _remarks(manifest, targets):
         log.warning(
             "%s: %d row(s) cannot teach speech.%s", manifest, len(remarks), by_kind(remarks)
         )
+    aligned = sum(bool(one.durations) for one in targets)
     return Prepared(
         manifest=out,
         rows=len(targets),
         with_units=sum(bool(one.units) for one in targets),
-        with_durations=sum(bool(one.durations) for one in targets) if needs_durations else None,
+        with_durations=aligned if model.needs_durations else None,
         problems=[remark.as_problem(is_usable=False) for remark in remarks],
-        fitted=folder if fits_aligner or fits_units else None,
+        fitted=output.folder if fits else None,
     )
 
 
-def _require_free(out: Path, manifest: Path, options: Options) -> None:
-    if out.exists() and out.samefile(manifest):
-        raise FinetuneError(f"{out} is the input, which is never changed. Choose another --out.")
-    if out.suffix.lower() not in (".jsonl", ".json") or out.is_dir():
-        raise FinetuneError(f"--out is {out}. Name a file that ends in .jsonl: it gets JSON lines.")
-    if out.exists() and not options.overwrite:
-        raise FinetuneError(f"{out} exists. Choose another --out, or add --overwrite.")
-    require_writable(out)
+def _open(name: str, options: Options) -> _Model:
+    if name in scratch.ARCHITECTURES:
+        model = _Model(scratch.ARCHITECTURES[name])
+    else:
+        source = open_model(name)
+        model = _Model(source.architecture, source.vocabulary.units, source.vocabulary.text)
+    if not model.architecture.has_t2u:
+        raise FinetuneError(f"{name}: {NO_T2U}")
+    if options.aligner and not model.needs_durations:
+        raise FinetuneError(f"{name} is a v1 model, which needs no durations. Leave out --aligner.")
+    return model
 
 
-def _if_spoken(target: Target, units: UnitTokenizer) -> Target:
-    if find_language(target.language, units.language_ids):
+def _given_units(
+    manifest: Path, targets: Targets, model: UnitTokenizer | None, options: Options
+) -> tuple[str, int]:
+    """The name and the size of the set, where no row has a recording."""
+    if options.fit_kmeans:
+        raise FinetuneError(
+            f"{manifest} has no target recordings for --fit-kmeans. Add them, or leave that out."
+        )
+    log.info("%s: no target has a recording, so the rows keep their units.", manifest)
+    if model:
+        return model.unit_set, model.num_units
+    unit_set = next(one.unit_set for one in targets if one.units)
+    return unit_set, count_of(unit_set)
+
+
+def _write_fitted(
+    folder: Path, unit_set: str, recipe: Recipe | None, aligner: SmallAligner | None
+) -> None:
+    if recipe:
+        layer = recipe.extractor.model.config.num_hidden_layers
+        write_fitted(Fitted(folder, unit_set, recipe.name, layer, aligner), recipe.centroids)
+    else:
+        write_fitted(Fitted(folder, unit_set, None, None, aligner), None)
+
+
+def _if_spoken(target: Target, units: UnitTokenizer | None) -> Target:
+    if units is None or find_language(target.language, units.language_ids):
         return target
     explanation = (
         f"the model cannot speak '{target.language}', only {', '.join(units.language_ids)}."
@@ -122,7 +140,7 @@ def _if_spoken(target: Target, units: UnitTokenizer) -> Target:
 
 
 def _settled(
-    target: Target, unit_sets: tuple[str, ...], count: int, most: int, *, merges: bool
+    target: Target, unit_sets: tuple[str, ...], count: int, model: _Model, options: Options
 ) -> Target:
     """v1 learns units without their repeats, since its vocoder gives them their lengths."""
     if not target.units or target.fault:
@@ -130,18 +148,12 @@ def _settled(
     if target.unit_set not in unit_sets or not 0 <= min(target.units) <= max(target.units) < count:
         explanation = "its units are from another extractor. Add the target's recording."
         return target.failed("other units", explanation)
-    units = without_repeats(target.units) if merges else target.units
-    if len(units) > most:
+    keeps_repeats = model.needs_durations or options.keep_repeats
+    units = target.units if keeps_repeats else without_repeats(target.units)
+    if len(units) > (most := model.architecture.most_units):
         explanation = f"there are {len(units)} units, and the limit is {most}. Split the row."
         return target.failed("too many units", explanation)
     return target._replace(units=units)
-
-
-def _collected(targets: Iterable[Target]) -> Targets:
-    spool = Targets()
-    for target in targets:
-        spool.append(target)
-    return spool
 
 
 def _remarks(manifest: Path, targets: Targets) -> list[Remark]:

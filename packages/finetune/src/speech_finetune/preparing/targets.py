@@ -2,10 +2,12 @@
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from speech_finetune.data.audio import Span
 from speech_finetune.data.check import Fault
@@ -51,6 +53,15 @@ class Target(NamedTuple):
 
 
 class Targets(Spool[Target]):
+    def __init__(self, targets: Iterable[Target] = ()) -> None:
+        super().__init__()
+        for target in targets:
+            self.append(target)
+
+    def shuffled(self) -> Iterator[Target]:
+        """In the same order each time."""
+        return map(self.__getitem__, np.random.default_rng(0).permutation(len(self)))
+
     def _flatten(self, target: Target) -> tuple[Any, ...]:
         clip = target.clip and (str(target.clip[0]), *target.clip[1])
         units, durations = (array("i", one).tobytes() for one in (target.units, target.durations))

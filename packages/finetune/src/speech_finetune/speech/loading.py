@@ -52,7 +52,16 @@ def find_card(name: str, model_type: str, flag: str) -> Card | None:
 
 def sizes_in(card: Card, names: Mapping[str, str]) -> dict[str, Any]:
     """The card's `model_config` under other names. A key without one has no effect here."""
-    return {names[key]: value for key, value in card.overrides(names) if names[key]}
+    sizes = {}
+    for key, value in card.overrides(names):
+        if not names[key]:
+            continue
+        if isinstance(value, str):
+            raise FinetuneError(
+                f"{card.name}: '{key}' is the text {value!r}. Write numbers without quotes."
+            )
+        sizes[names[key]] = value
+    return sizes
 
 
 def skeleton(origin: object, build: Callable[[], Module]) -> Module:

@@ -11,10 +11,10 @@ from transformers import SeamlessM4TCodeHifiGan
 from speech_finetune.checkpoint.huggingface import require_values
 from speech_finetune.checkpoint.source import ModelSource, Vocoder, Weights
 from speech_finetune.data.audio import SAMPLE_RATE, Samples
-from speech_finetune.errors import FinetuneError, abridged
+from speech_finetune.errors import FinetuneError, abridged, damaged
 from speech_finetune.speech import loading
 from speech_finetune.speech.vocoder_sources import empty_network, open_vocoder
-from speech_finetune.vocab.units import without_repeats
+from speech_finetune.vocab.units import FIRST_UNIT_ID, without_repeats
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,11 @@ class Voice:
         vocoder = open_vocoder(name, model)
         self._name = name or f"the vocoder of {model.name}"
         self._device, self._predicts_durations = device, model.architecture.version == "v1"
-        require_values(self._name, vocoder.config, {"sampling_rate": (SAMPLE_RATE,)})
+        require_values(
+            self._name,
+            vocoder.config,
+            {"sampling_rate": (SAMPLE_RATE,), "vocoder_offset": (FIRST_UNIT_ID,)},
+        )
         network = empty_network(self._name, vocoder)
         own = model.vocabulary.units.language_ids if model.vocabulary.units else {}
         spoken = sorted(own.keys() & vocoder.language_ids.keys())
@@ -73,10 +77,7 @@ class Voice:
         joined = torch.cat([before, self._embedded(frames), after], dim=2)
         waveform: Tensor = network.hifi_gan(joined.transpose(1, 2))[0]
         if not waveform.isfinite().all():
-            raise FinetuneError(
-                f"{self._name}: its output is not a number, so its weights are damaged. "
-                "Use another copy."
-            )
+            raise damaged(self._name)
         return waveform.cpu().numpy()
 
     def _embedded(self, units: Sequence[int]) -> Tensor:
