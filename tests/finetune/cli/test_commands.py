@@ -9,7 +9,8 @@ from speech_finetune.cli.main import main
 
 from support import CLIPS, COMMAND, MANIFEST, card, metric, row, write_manifest
 
-FIELDS = ["examples", "skipped", "text_loss", "unit_loss", "wer", "cer", "bleu", "chrf"]
+FIELDS = ["examples", "skipped", "text_loss", "unit_loss", "duration_loss", "wer", "cer", "bleu"]
+FIELDS += ["chrf", "uer", "asr_wer", "asr_cer", "asr_bleu"]
 
 
 def run(capsys, *words):
@@ -37,7 +38,7 @@ def test_a_new_process_prints_one_json_object(finished_run):
     words = ["evaluate", "--model", finished_run, "--data", MANIFEST, "--json"]
     scores = json.loads(subprocess.check_output([*COMMAND, *words]))
     assert list(scores) == FIELDS
-    assert None not in scores.values()
+    assert [field for field in FIELDS if scores[field] is None] == ["duration_loss", *FIELDS[-3:]]
     assert scores["text_loss"] == pytest.approx(metric(finished_run, "eval_loss")[4], abs=1e-4)
 
 

@@ -63,8 +63,13 @@ def test_v2s_units_are_the_likeliest_of_metas_logits():
 @torch.no_grad()
 def test_v1s_greedy_units_are_the_likeliest_without_a_cache():
     source = open_model(str(card("v1")))
-    [found], t2u = units_of(source, [2]), load_model(source).t2u_model
-    text = expected_tensors("v1")["clip2.decoder_output"][None]
+    [found], t2u, tensors = (
+        units_of(source, [2]),
+        load_model(source).t2u_model,
+        expected_tensors("v1"),
+    )
+    # Clip 2 is the batch's last row.
+    text = tensors["batch.decoder_output"][3:, : tensors["batch.text_lengths"][3]]
     ids = torch.tensor([source.vocabulary.units.encode_target(found.ids, "deu")])[:, :-1].long()
     logits = t2u.final_proj(t2u(text, BatchLayout.of(text), ids, BatchLayout.of(ids)))[0, 1:]
     assert len(found.ids) > 3

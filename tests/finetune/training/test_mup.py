@@ -61,19 +61,21 @@ def visible_logits(monkeypatch):
     )
 
 
-def checked(architecture, base_width):
+def checked(architecture, base_width, seeds=3):
     def build(width):
         scaled = replace(architecture.at_width(width), mup_base_dim=base_width, **SMALL)
         model = with_shapes(UnitY(scaled), is_new=True)
         return model.path(with_t2u=True)
 
-    return coordinate_check(build, random_loss, [64, 128, 256, 512])
+    return coordinate_check(build, random_loss, [64, 128, 256, 512], seeds=seeds)
 
 
 @pytest.mark.usefixtures("visible_logits")
 @pytest.mark.parametrize("architecture", [NANO, NANO_V2], ids=["v1", "v2"])
 def test_the_coordinate_check_passes_only_with_all_of_mup(architecture, monkeypatch):
-    correct, standard = checked(architecture, 64), checked(architecture, None)
+    # v2 predicts a duration with a single output, which is too noisy to judge from three seeds.
+    seeds = 6 if architecture.version == "v2" else 3
+    correct, standard = checked(architecture, 64, seeds), checked(architecture, None)
     monkeypatch.setattr(blocks, "scale_output", lambda module, factor: None)
     wrong_scale = checked(architecture, 64)
     print(*(str(result).splitlines()[0] for result in (correct, standard, wrong_scale)), sep="\n")
