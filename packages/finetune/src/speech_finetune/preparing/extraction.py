@@ -40,7 +40,7 @@ class Extraction:
         count = len(self.recipe.centroids)
         wanted, frames = max(_FEWEST_FRAMES_TO_FIT, _FRAMES_PER_CENTROID * count), 0
         sample: dict[tuple[object, ...], NDArray[np.float32]] = {}
-        with progress_bar("Sampling features", wanted, "frame") as progress:
+        with progress_bar("Sampling features, up to a limit", wanted, "frame") as progress:
             for clip in filter(None, (target.clip for target in targets.shuffled())):
                 if frames >= wanted:
                     break
