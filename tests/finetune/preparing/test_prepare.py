@@ -120,11 +120,14 @@ def lhotse_cut(source, target):
     ],
     ids=["table", "text", "column", "lhotse", "flag", "common voice", "meta"],
 )
-def test_every_way_to_name_the_targets_recording(content, options, tmp_path):
+def test_every_way_to_name_the_targets_recording(content, options, tmp_path, caplog):
+    caplog.set_level("INFO")
     (data := tmp_path / "data.txt").write_text(content)
     result = prepare(card("v2"), data, tmp_path / "out.jsonl", tgt_lang="fra", **METAS, **options)
     assert targets(result, "units") == [UNITS[2]]
     assert targets(result, "durations") == [SPOKEN[2]["durations"]]
+    has_other_source = str(CLIPS[0]) in content or "Danke" in content
+    assert ("the source's recording is also the target's" in caplog.text) != has_other_source
     assert (
         speech_finetune.check(result.manifest, model=card("v2"), mode="TEXT_TO_SPEECH").examples
         == 1

@@ -1,6 +1,7 @@
 """A data file's rows in Meta's layout, each with the recording of its target."""
 
 import json
+import logging
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -20,6 +21,8 @@ from speech_finetune.data.spool import Spool
 from speech_finetune.errors import FinetuneError
 from speech_finetune.reading import Reading
 from speech_finetune.vocab.languages import is_same_language
+
+log = logging.getLogger(__name__)
 
 _PROBLEM = "prepare_problem"
 _NO_RECORDING = (
@@ -87,6 +90,11 @@ def read_targets(path: Path, reading: Reading, home: Path) -> tuple[Path, Target
     raise_mistakes(rows.mistakes)
     if all(target.fault for target in targets):
         raise FinetuneError(f"{rows.manifest}: in every row, {_NO_RECORDING}")
+    pairs = zip(rows, targets, strict=True)
+    if same := sum(target.clip == (row.audio, row.span) for row, target in pairs):
+        log.info(
+            "%s: in %d row(s), the source's recording is also the target's.", rows.manifest, same
+        )
     return rows.manifest, targets, rows.empty
 
 

@@ -58,11 +58,8 @@ def _span(side: Record, name: str) -> Span:
     if side.get("offset") is None:
         return WHOLE
     start, seconds = (seconds_of(side.get(key), f"{name}.{key}") for key in ("offset", "duration"))
-    channels = (
-        numbers_of(side.get("channels"), "channels")
-        if isinstance(side.get("channels"), list)
-        else None
-    )
+    listed = side.get("channels")  # A plain number would be their count.
+    channels = numbers_of(listed, "channels") if isinstance(listed, list) else None
     if channels and min(channels) < 0:
         raise RowError(f"{name}.channels has {min(channels)}. Count them from 0.")
     return Span(start or 0.0, seconds or None, tuple(channels or ()))
