@@ -76,14 +76,17 @@ def free_port():
 
 @pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="needs torch 2.6")
 def test_fsdp2_gives_each_rank_half_of_the_weights():
-    build, options = (
-        partial(Small, width=512, depth=12),
-        {"memory_limit": "1GiB", "max_batch_size": 2},
-    )
+    def peak(depth, distributed=None):
+        build = partial(Small, width=512, depth=depth)
+        result = profile(build, memory_limit="1GiB", max_batch_size=2, distributed=distributed)
+        assert result.world_size == (2 if distributed else 1)
+        return result.peak_bytes[0]
+
     ranks = Distributed(nproc_per_node=2, strategy="fsdp2")
-    sharded = profile(build, distributed=ranks, **options)
-    assert sharded.world_size == 2
-    assert 0.5 < sharded.peak_bytes[0] / profile(build, **options).peak_bytes[0] < 0.65
+    sharded, whole = peak(12, ranks), peak(12)
+    assert 0.5 < sharded / whole < 0.65
+    # More layers add their activations whole, but no buffers of collectives, which come and go.
+    assert 0.5 < (peak(36, ranks) - sharded) / (peak(36) - whole) < 0.54
 
 
 def test_under_torchrun_the_needier_rank_sets_the_answer_which_is_printed_once(tmp_path):

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from speech_oomptimizer.meters.choice import build_meter
 from speech_oomptimizer.meters.meter import Meter, is_out_of_memory
 from speech_oomptimizer.meters.storages import cpu_tensors_in_sight
 from speech_oomptimizer.probing.batches import worst_batch
+from speech_oomptimizer.probing.collectives import gloo_kept_in_sight
 from speech_oomptimizer.probing.layer_drop import run_every_layer
 from speech_oomptimizer.probing.own_copy import convert_in_place, own_copy, sparing_the_caller
 from speech_oomptimizer.probing.schema import read_schema
@@ -62,9 +63,9 @@ class _Prober:
         self._is_warm = False
         # DDP makes its buckets anew in the second step.
         self._warm_up_rounds = 2 if settings.strategy else 1
+        self._uses_gloo = bool(settings.strategy) and meter.device.type == "cpu"
         # The CPU meter cannot see the real buckets, which C++ holds.
-        is_ddp = settings.strategy not in (None, "fsdp2")
-        if settings.simulate_ddp or (is_ddp and meter.device.type == "cpu"):
+        if settings.simulate_ddp or (self._uses_gloo and settings.strategy != "fsdp2"):
             trained = (p for p in self._model.parameters() if p.requires_grad)
             self._ddp_buckets = [torch.empty_like(parameter) for parameter in trained]
 
@@ -86,7 +87,10 @@ class _Prober:
         return None
 
     def _measure(self, bucket: Bucket, size: int) -> Outcome:
-        step = partial(self._steps.take_round, partial(worst_batch, self._schema, bucket, size))
+        def step() -> None:
+            with gloo_kept_in_sight() if self._uses_gloo else nullcontext():
+                self._steps.take_round(partial(worst_batch, self._schema, bucket, size))
+
         with _explained(f"The step on {size} of the bucket {bucket.bin}", self._meter):
             outcome = self._meter.measure(step, self._model)
         if outcome.status == "oom":
