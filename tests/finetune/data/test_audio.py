@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from speech_finetune.data.audio import UnusableAudioError, load_audio
-from speech_finetune.data.features import filterbank, frame_count
+from speech_finetune.data.features import _converter, filterbank, frame_count
 
 
 def tone(hertz, rate):
@@ -64,3 +64,13 @@ def test_frames_are_counted_right_and_are_finite(length, is_periodic):
     features = filterbank(samples.astype("float32"))
     assert features.shape == (frame_count(samples), 80)
     assert features.isfinite().all()
+
+
+def test_the_first_clip_of_a_process_gets_the_same_features_as_later():
+    """fairseq2's threads spoil it about once in 200 tries, if left to themselves."""
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, 16000).astype(np.float32)
+    filterbank(samples)
+    later = filterbank(samples)
+    for _ in range(3000):
+        _converter.cache_clear()
+        assert filterbank(samples).equal(later)

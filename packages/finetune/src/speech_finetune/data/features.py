@@ -1,5 +1,7 @@
 """Filterbanks."""
 
+from functools import cache
+
 import torch
 from fairseq2.data.audio import WaveformToFbankConverter
 from torch import Tensor
@@ -10,7 +12,13 @@ from speech_finetune.model.architecture import FBANK_BINS
 _WINDOW, _HOP = 400, 160
 FRAMES_PER_SECOND = SAMPLE_RATE // _HOP
 
-_fbank = WaveformToFbankConverter(num_mel_bins=FBANK_BINS, waveform_scale=2**15, channel_last=True)
+
+@cache
+def _converter() -> WaveformToFbankConverter:
+    convert = WaveformToFbankConverter(FBANK_BINS, waveform_scale=2**15, channel_last=True)
+    # The first call builds the FFT's tables. Given more frames, threads read them half built.
+    convert({"waveform": torch.zeros(_WINDOW, 1), "sample_rate": SAMPLE_RATE})
+    return convert
 
 
 def frame_count(samples: Samples) -> int:
@@ -25,7 +33,7 @@ def seconds_in(frames: int) -> float:
 def filterbank(samples: Samples) -> Tensor:
     """Return (frames, 80) in float32, with each bin standardised over the clip."""
     waveform = torch.from_numpy(samples).unsqueeze(1)
-    return standardise(_fbank({"waveform": waveform, "sample_rate": SAMPLE_RATE})["fbank"])
+    return standardise(_converter()({"waveform": waveform, "sample_rate": SAMPLE_RATE})["fbank"])
 
 
 def standardise(energies: Tensor) -> Tensor:
