@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+_SECONDS_TO_YIELD = 0.002
 _SECONDS_TO_SETTLE = 0.02
 
 
@@ -23,6 +24,7 @@ def gloo_kept_in_sight() -> Iterator[None]:
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
         has_ended = own_wait(work, *args, **kwargs)
+        time.sleep(_SECONDS_TO_YIELD)  # Gloo's thread may be waiting for this core.
         latest.append(work)
         return has_ended
 
