@@ -75,6 +75,24 @@ def test_half_precision_weights_agree_too():
     assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
 
 
+@pytest.mark.parametrize("matrices", [1, 6])
+def test_batched_products_in_half_precision_agree(matrices):
+    def attend(model, audio):
+        keys = torch.ones(matrices, 1000, 8, dtype=model.dtype)
+        keys @ keys.mT
+
+    options = {"precision": "bf16-true", "max_batch_size": 2, "memory_limit": "1GiB"}
+    real, dry = (profile(Small(attend), dry_run=d, **options) for d in (False, True))
+    assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
+
+
+def test_an_estimate_for_a_gpu_leaves_out_this_cpus_way_with_bfloat16(monkeypatch):
+    options = {"precision": "bf16-true", "max_batch_size": 8, "dry_run": True}
+    for_gpu = profile(Small(width=512), device="cuda", **options)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert for_gpu.peak_bytes == profile(Small(width=512), **options).peak_bytes
+
+
 def test_an_lstms_gates_count():
     def recur(model, audio):
         model.states = model.lstm(audio.mT[..., None].contiguous())[0]

@@ -73,7 +73,7 @@ def profile(
         require_writable(Path(log))
 
     # Only now torch, so that a wrong argument and `--help` need not wait for it.
-    from speech_oomptimizer.meters.choice import choose_device
+    from speech_oomptimizer.meters.choice import choose_device, means_a_gpu
     from speech_oomptimizer.probing.prober import with_probe
     from speech_oomptimizer.probing.settings import Settings
     from speech_oomptimizer.ranks.supervisor import with_ranks
@@ -86,6 +86,7 @@ def profile(
         precision=precision,
         gradient_clip_val=gradient_clip_val,
         simulate_ddp=simulate_ddp and layout is None,
+        for_gpu=means_a_gpu(device),
     )
     search = partial(
         search_buckets,

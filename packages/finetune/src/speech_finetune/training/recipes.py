@@ -68,6 +68,7 @@ def _estimate(
         GpuLikeModule(empty_model(replace(architecture, mup_base_dim=None)), config),
         [[seconds, round(seconds * rate) + _MARKS]],
         precision=resolve_trainer_cfg({"precision": precision}).get("plugins", [precision])[0],
+        device="cuda",
         dry_run=True,
         progress=False,
     )

@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
             probed,
             memory_limit=limit,
             memory_fraction=arguments.memory_fraction,
-            device=device,
+            device=arguments.device,
             precision=_precision(dtype, origin),
             gradient_clip_val=_as_number(setting("trainer.gradient_clip_val")),
             simulate_ddp=on_gpu if arguments.ddp is None else arguments.ddp,

@@ -13,8 +13,12 @@ from speech_oomptimizer.errors import OomptimizerError
 from speech_oomptimizer.meters.points import point_names
 
 
+def profiler_is_running() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def require_free_profiler() -> None:
-    if torch._C._autograd._profiler_enabled():
+    if profiler_is_running():
         raise OomptimizerError(
             "torch's profiler is running, and the probes need it. Profile before you start it."
         )

@@ -10,6 +10,10 @@ from speech_oomptimizer.meters.dry import DryMeter
 from speech_oomptimizer.meters.meter import Meter
 
 
+def means_a_gpu(name: str | torch.device | None) -> bool:
+    return torch.cuda.is_available() if name is None else str(name).startswith("cuda")
+
+
 def choose_device(name: str | torch.device | None, *, dry_run: bool) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,7 +37,13 @@ def choose_device(name: str | torch.device | None, *, dry_run: bool) -> torch.de
 
 
 def build_meter(
-    device: torch.device, limit: int | None, fraction: float, *, dry_run: bool, sharers: int = 1
+    device: torch.device,
+    limit: int | None,
+    fraction: float,
+    *,
+    dry_run: bool,
+    for_gpu: bool = False,
+    sharers: int = 1,
 ) -> Meter:
     """Without a limit, all that is free counts. `sharers` processes divide a machine's memory."""
     if limit is None:
@@ -41,6 +51,6 @@ def build_meter(
         limit = usable_cuda_bytes(device) if is_cuda else usable_host_bytes() // sharers
     budget = max(1, int(limit * fraction))
     if dry_run:
-        return DryMeter(device, budget)
+        return DryMeter(device, budget, for_gpu=for_gpu)
     require_free_profiler()
     return CudaMeter(device, budget) if device.type == "cuda" else CpuMeter(device, budget)

@@ -15,13 +15,19 @@ from torch.utils._pytree import tree_leaves
 from speech_oomptimizer.meters.fakes import Fakes
 from speech_oomptimizer.meters.meter import Meter, Reading, older_objects_frozen
 from speech_oomptimizer.meters.points import point_names
+from speech_oomptimizer.meters.scratch import cpu_emulates_bfloat16, scratch_bytes
 from speech_oomptimizer.meters.storages import storages_of, tensors_in
 
 
 class DryMeter(Meter):
+    def __init__(self, device: torch.device, budget_bytes: int, *, for_gpu: bool) -> None:
+        super().__init__(device, budget_bytes)
+        # An estimate for a GPU must not depend on the CPU that makes it.
+        self._emulates_bfloat16 = not for_gpu and cpu_emulates_bfloat16()
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._ledger = _Ledger()
+        self._ledger = _Ledger(emulates_bfloat16=self._emulates_bfloat16)
         with older_objects_frozen(), self._ledger:
             yield
 
@@ -37,8 +43,9 @@ class DryMeter(Meter):
 class _Ledger(TorchDispatchMode):
     """Adds up the storages that are alive after each operator."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, emulates_bfloat16: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._emulates_bfloat16 = emulates_bfloat16
         self._fakes = Fakes()
         self._sizes: dict[int, int] = {}
         self._total = 0
@@ -55,7 +62,8 @@ class _Ledger(TorchDispatchMode):
         result = self._fakes.run(func, args, kwargs or {})
         if not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.resize_:
             self.note(result)
-        self.entries.append((func.name(), self._total + _scratch_bytes(func, args, result)))
+        scratch = scratch_bytes(func, args, result, emulates_bfloat16=self._emulates_bfloat16)
+        self.entries.append((func.name(), self._total + scratch))
         return result
 
     def note(self, tensors: Any) -> None:
@@ -73,12 +81,3 @@ class _Ledger(TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         self._total -= self._sizes.pop(key)
-
-
-def _scratch_bytes(operator: OpOverload, args: Any, result: Any) -> int:
-    """A convolution holds its input, weight and output a second time, in another layout."""
-    if operator is torch.ops.aten.convolution.default:
-        return sum(tensor.nbytes for tensor in (*args[:2], result))
-    if operator is torch.ops.aten.convolution_backward.default:
-        return sum(tensor.nbytes for tensor in args[:3])
-    return 0

@@ -33,6 +33,7 @@ def with_probe(model: Model, settings: Settings, work: Callable[[Probe], Result]
             settings.memory_limit,
             settings.memory_fraction,
             dry_run=settings.dry_run,
+            for_gpu=settings.for_gpu,
             sharers=settings.ranks_on_node,
         )
         try:

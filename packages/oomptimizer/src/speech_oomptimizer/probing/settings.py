@@ -19,6 +19,8 @@ class Settings:
     precision: str | Precision
     gradient_clip_val: float | None
     simulate_ddp: bool
+    for_gpu: bool = False
+    """True also where a dry run on the CPU stands in for one."""
     strategy: str | None = None
     """Set in a process that is one rank of several."""
     world_size: int = 1
