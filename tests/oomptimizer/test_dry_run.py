@@ -75,10 +75,14 @@ def test_half_precision_weights_agree_too():
     assert dry.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
 
 
-@pytest.mark.parametrize("matrices", [1, 6])
-def test_batched_products_in_half_precision_agree(matrices):
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1000, 8), (6, 1000, 8), (200, 512), (0, 100, 8), (1, 4000, 8), (6, 2000, 8)],
+    ids=["one", "several", "deep", "empty", "one too large to run", "several too large to run"],
+)
+def test_products_in_half_precision_agree(shape):
     def attend(model, audio):
-        keys = torch.ones(matrices, 1000, 8, dtype=model.dtype)
+        keys = torch.ones(shape, dtype=model.dtype)
         keys @ keys.mT
 
     options = {"precision": "bf16-true", "max_batch_size": 2, "memory_limit": "1GiB"}

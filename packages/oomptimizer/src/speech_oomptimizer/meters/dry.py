@@ -15,19 +15,18 @@ from torch.utils._pytree import tree_leaves
 from speech_oomptimizer.meters.fakes import Fakes
 from speech_oomptimizer.meters.meter import Meter, Reading, older_objects_frozen
 from speech_oomptimizer.meters.points import point_names
-from speech_oomptimizer.meters.scratch import cpu_emulates_bfloat16, scratch_bytes
+from speech_oomptimizer.meters.scratch import Scratch
 from speech_oomptimizer.meters.storages import storages_of, tensors_in
 
 
 class DryMeter(Meter):
     def __init__(self, device: torch.device, budget_bytes: int, *, for_gpu: bool) -> None:
         super().__init__(device, budget_bytes)
-        # An estimate for a GPU must not depend on the CPU that makes it.
-        self._emulates_bfloat16 = not for_gpu and cpu_emulates_bfloat16()
+        self._scratch = Scratch(for_gpu=for_gpu)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._ledger = _Ledger(emulates_bfloat16=self._emulates_bfloat16)
+        self._ledger = _Ledger(self._scratch)
         with older_objects_frozen(), self._ledger:
             yield
 
@@ -43,9 +42,9 @@ class DryMeter(Meter):
 class _Ledger(TorchDispatchMode):
     """Adds up the storages that are alive after each operator."""
 
-    def __init__(self, *, emulates_bfloat16: bool) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._emulates_bfloat16 = emulates_bfloat16
+        self._scratch = scratch
         self._fakes = Fakes()
         self._sizes: dict[int, int] = {}
         self._total = 0
@@ -62,7 +61,7 @@ class _Ledger(TorchDispatchMode):
         result = self._fakes.run(func, args, kwargs or {})
         if not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.resize_:
             self.note(result)
-        scratch = scratch_bytes(func, args, result, emulates_bfloat16=self._emulates_bfloat16)
+        scratch = self._scratch.bytes_of(func, args, result)
         self.entries.append((func.name(), self._total + scratch))
         return result
 
