@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import speech_oomptimizer
 from speech_oomptimizer import OomptimizerError, Profile, parse_bytes
@@ -40,11 +41,13 @@ def run(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("own_models.py").write_text(OWN_MODELS)
 
-    def run(*flags, model=EXAMPLE, config=None):
+    def run(*flags, model=EXAMPLE, config=None, device="cpu"):
+        if device is not None:
+            flags = "-d", device, *flags
         if config is not None:
             Path("c.yaml").write_text(config)
             flags = "-c", "c.yaml", *flags
-        common = ["-m", model, "-d", "cpu", "-b", "[1]", "--memory-limit", "16MiB"]
+        common = ["-m", model, "-b", "[1]", "--memory-limit", "16MiB"]
         code = main(["profile", *common, *flags])
         printed = capsys.readouterr()
         return (
@@ -132,6 +135,12 @@ def test_a_dry_run_says_that_it_is_an_estimate(run):
     assert run("--dry-run").startswith("An estimate")
     for_gpu = run("--dry-run", "--json", "-d", "cuda")
     assert (for_gpu["estimate"], for_gpu["precision"]) == (True, "bf16-mixed")
+
+
+def test_a_dry_run_is_for_the_machines_gpu_by_default(run, monkeypatch):
+    for_gpu = run("--dry-run", "--json", device="cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert run("--dry-run", "--json", device=None) == for_gpu
 
 
 def test_the_saved_profile_is_the_printed_one(run):

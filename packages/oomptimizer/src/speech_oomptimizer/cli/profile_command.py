@@ -51,11 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
     probed = bins if share is None else _split_tokens(bins, share, token_seconds or 0.08)
 
     from speech_oomptimizer.cli.factory import Factory
-    from speech_oomptimizer.meters.choice import choose_device
+    from speech_oomptimizer.meters.choice import means_a_gpu
 
-    device = choose_device(arguments.device, dry_run=arguments.dry_run)
     # NeMo's defaults are for a GPU, so they also hold where a dry run stands in for one.
-    on_gpu = device.type == "cuda" or str(arguments.device).startswith("cuda")
+    on_gpu = means_a_gpu(arguments.device)
     origin = "--dtype" if arguments.dtype else f"{arguments.config_path}: trainer.precision"
     dtype = arguments.dtype or setting("trainer.precision") or ("bf16" if on_gpu else "32")
     with redirect_stdout(sys.stderr):  # Whatever the model prints.
