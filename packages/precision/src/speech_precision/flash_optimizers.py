@@ -1,9 +1,13 @@
 """flashoptim's optimizers, with Adam's state kept in range. Importing this imports flashoptim."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flashoptim
+import torch
 from torch import Tensor
+
+from speech_precision.flash_step import Trained, adam_step
 
 _GRADIENT_SCALE = 2.0**10
 _LARGEST_SCALED = 2.0**15
@@ -15,7 +19,47 @@ class _ScaledMoments(flashoptim.FlashAdam):  # type: ignore[misc]
 
     A large model's gradients are that small. Adam takes the same step if the gradient and `eps`
     are scaled alike, so its moments can be kept a thousand times larger.
+
+    Like torch's fused optimizers, it obeys the tensors `found_inf` and `grad_scale` on the device,
+    if a gradient scaler or the caller has set them. It then overwrites the gradients.
     """
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return bool(self._fused)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        found_inf, divisor = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        for group in self.param_groups:
+            if found_inf is None:
+                for parameter in group["params"]:
+                    self.step_param(parameter, group)
+                continue
+            scale = group.get("gradient_scale", 1.0)
+            factor = torch.full((), scale, dtype=torch.float32, device=found_inf.device)
+            adam_step(
+                self._trained(group),
+                self._scaled(group),
+                factor if divisor is None else factor / divisor,
+                found_inf,
+                limit=_LARGEST_SCALED,
+                is_decoupled=self._decoupled,
+            )
+        return loss
+
+    def _trained(self, group: dict[str, Any]) -> Iterator[Trained]:
+        for parameter in group["params"]:
+            if parameter.grad is not None and parameter.numel():
+                self._ensure_state_initialized(parameter, hparams=group)
+                weight, gradient = map(self._get_local_tensor, (parameter, parameter.grad))
+                yield Trained(weight, gradient, self.state[parameter])
+
+    def _scaled(self, group: dict[str, Any]) -> dict[str, Any]:
+        scale = group.get("gradient_scale", 1.0)
+        return group | {name: group[name] * scale for name in self._scaled_settings}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # In the group, it is saved with the moments that it applies to.
@@ -23,10 +67,9 @@ class _ScaledMoments(flashoptim.FlashAdam):  # type: ignore[misc]
 
     def _do_step(self, grad: Tensor, hparams: dict[str, Any], **others: Any) -> None:
         scale = hparams.get("gradient_scale", 1.0)
-        scaled = {name: hparams[name] * scale for name in self._scaled_settings}
         limit = _LARGEST_SCALED / scale
         grad = grad.clamp(-limit, limit).mul_(scale)
-        super()._do_step(grad=grad, hparams=hparams | scaled, **others)
+        super()._do_step(grad=grad, hparams=self._scaled(hparams), **others)
 
 
 class FlashAdam(_ScaledMoments):

@@ -14,6 +14,8 @@ from speech_precision.names import HALF_DTYPES
 from speech_precision.tensors import has_values
 
 MASTER = "master_weight"
+_FUSED_STEP_READS = "found_inf", "grad_scale"
+"""What a gradient scaler sets on an optimizer that can skip and unscale on the device."""
 
 
 def half_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -27,8 +29,6 @@ class MasterWeights(Optimizer):
     The copies stand in only during a step. At all other times the groups and the state are keyed
     by the model's own parameters, as schedulers, clipping and sharded checkpoints expect.
     """
-
-    _step_supports_amp_scaling = False  # Or a scaler would pass on to us what a fused step needs.
 
     def __init__(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS):
@@ -81,10 +81,14 @@ class MasterWeights(Optimizer):
                 stand_ins[parameter].grad = parameter.grad.float()
         # Optimizers take any state at all as a sign that they have set up their own.
         masters = {parameter: self.state[parameter].pop(MASTER) for parameter in stand_ins}
+        orders = {name: vars(self)[name] for name in _FUSED_STEP_READS if name in vars(self)}
+        vars(self.optimizer).update(orders)
         try:
             with self._replaced(stand_ins):
                 self.optimizer.step(**kwargs)
         finally:
+            for name in orders:
+                delattr(self.optimizer, name)
             with torch.no_grad():
                 for parameter, master in masters.items():
                     self.state[parameter][MASTER] = master

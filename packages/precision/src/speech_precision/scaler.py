@@ -40,31 +40,47 @@ class HysteresisScaler(GradScaler):
             raise PrecisionError(f"init_scale is {init_scale}. Make it {min_scale} or more.")
         # The scale moves to the first loss's device. Naming CUDA would disable it without a GPU.
         super().__init__("cpu", float(init_scale), growth_factor, backoff_factor, growth_interval)
-        self._hysteresis = self._lives = hysteresis
+        self._hysteresis = hysteresis
+        self._lives: int | Tensor = hysteresis
         self._min_scale = float(min_scale)
         self._has_warned = False
+        self._asked: tuple[Tensor, torch.cuda.Event] | None = None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if new_scale is not None:
             super().update(float(new_scale))
             return
-        before = self.get_scale()
+        scale, _ = self._check_scale_growth_tracker("update")
+        before = scale.clone()
         super().update()
-        after = self.get_scale()
-        if after > before:
-            self._lives = self._hysteresis
-        elif after < before:
-            self._lives -= 1
-            super().update(before if self._lives > 0 else max(after, self._min_scale))
-            if before <= self._min_scale and not self._has_warned:
-                self._has_warned = True
-                announce(
-                    f"The gradients are not finite even at the lowest loss scale ({before:g}), so "
-                    "updates are being skipped. Use bfloat16, or lower the learning rate."
-                )
+        # All of this stays on the device, so that the host need not wait for the update.
+        has_shrunk = scale < before
+        self._lives = torch.where(scale > before, self._hysteresis, self._lives - has_shrunk.int())
+        lowered = torch.where(self._lives > 0, before, scale.clamp(min=self._min_scale))
+        scale.copy_(torch.where(has_shrunk, lowered, scale))
+        if not self._has_warned:
+            self._warn_if(has_shrunk & (before <= self._min_scale))
+
+    def _warn_if(self, is_stuck: Tensor) -> None:
+        """From a GPU the answer comes later, and one of the next updates reads it."""
+        if not is_stuck.is_cuda:
+            self._has_warned = bool(is_stuck)
+        elif self._asked is None:
+            copy = is_stuck.to("cpu", non_blocking=True)
+            self._asked = copy, torch.cuda.current_stream(is_stuck.device).record_event()
+        elif self._asked[1].query():
+            self._has_warned, self._asked = bool(self._asked[0]), None
+        if self._has_warned:
+            announce(
+                f"The gradients are not finite even at the lowest loss scale ({self._min_scale:g}), "
+                "so updates are being skipped. Use bfloat16, or lower the learning rate."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_lives": int(self._lives), "_asked": None}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"format_version": FORMAT_VERSION, "hysteresis_tracker": self._lives}
+        own = {"format_version": FORMAT_VERSION, "hysteresis_tracker": int(self._lives)}
         return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
