@@ -1,5 +1,6 @@
 import pytest
 
+from interpreter import ON_EACH_DEVICE, mend_interpreter
 from support import rows_with_durations, train, write_manifest
 
 
@@ -12,6 +13,13 @@ def own_cache_folder(tmp_path_factory):
 
 @pytest.fixture(params=["v1", "v2"])
 def version(request):
+    return request.param
+
+
+@pytest.fixture(params=ON_EACH_DEVICE)
+def device(request):
+    """Where Triton's kernels run: on a GPU if there is one, and otherwise in its interpreter."""
+    mend_interpreter()
     return request.param
 
 

@@ -1,4 +1,4 @@
-"""Both ways of attending to a packed batch, against fairseq2's attention on each clip alone."""
+"""Each way of attending to a packed batch, against fairseq2's attention on each clip alone."""
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from speech_finetune.model import tiles
 from speech_finetune.model.attention import PlainAttention, RelativeAttention, ShawAttention
+from speech_finetune.model.fixed_layout import FixedLayout
 from speech_finetune.model.packing import Packed
 
 from support import assert_close
@@ -28,54 +29,74 @@ def plain(attention, q, _, k, __, v, ___):
     return [scaled_dot_product_attention(q, k, v, is_causal=attention.causal).transpose(1, 2)]
 
 
-def build(kind):
+def build(kind, left=64, right=8):
     if kind == "v1":
         positions = RelativePositionalEncoding(HEADS * WIDTH, 512)
         ours = RelativeAttention(HEADS * WIDTH, HEADS, positions, IdentityBias())
         return ours, RelativePositionSDPA.forward
     if kind == "v2":
-        ours = ShawAttention(HEADS * WIDTH, HEADS, IdentityBias(), 64, max_rhs_rel_pos=8)
+        ours = ShawAttention(HEADS * WIDTH, HEADS, IdentityBias(), left, max_rhs_rel_pos=right)
         return ours, ShawRelativePositionSDPA.forward
     return PlainAttention(causal=kind == "causal", dropout=0.0), plain
 
 
-def assert_equals_each_clip_alone(kind, lengths, *, in_tiles, device="cpu", bound=1e-4):
+def assert_equals_each_clip_alone(kind, lengths, way, device="cpu", bound=1e-4, **options):
     torch.manual_seed(0)
-    ours, theirs = build(kind)
-    ours.to(device).tiles_on_cpu = in_tiles
-    key_lengths = [n // 3 + 20 for n in lengths] if kind == "cross" else lengths
+    ours, theirs = build(kind, **options)
+    ours.to(device).tiles_on_cpu = way == "tiles"
+    key_lengths = [n and n // 3 + 20 for n in lengths] if kind == "cross" else lengths
     splits = lengths, key_lengths, key_lengths
-    q, k, v = (torch.randn(sum(n), HEADS, WIDTH, device=device).requires_grad_() for n in splits)
-    layouts = [Packed(n, q.device) for n in splits]
+    padding = 70 * (way == "kernel")
+    q, k, v = (
+        torch.randn(sum(n) + padding, HEADS, WIDTH, device=device).requires_grad_() for n in splits
+    )
+    layouts = [
+        FixedLayout(torch.tensor(n, device=device), sum(n) + padding, max(n) + 3)
+        if way == "kernel"
+        else Packed(n, q.device)
+        for n in splits
+    ]
     together, _ = ours(q, layouts[0], k, layouts[1], v, None)
+    parts = (t.split([*n, padding])[:-1] for t, n in zip((q, k, v), splits, strict=True))
     alone = []
-    for clip in zip(*(t.split(n) for t, n in zip((q, k, v), splits, strict=True)), strict=True):
-        a, b, c = (tensor[None] for tensor in clip)
-        output = theirs(ours, a, BatchLayout.of(a), b, BatchLayout.of(b), c, AttentionBiasCache())
-        alone.append(output[0][0])
-    assert_close(together, torch.cat(alone), bound)
+    for a, b, c in ([part[None] for part in clip] for clip in zip(*parts, strict=True)):
+        if a.numel():
+            a_layout, b_layout = BatchLayout.of(a), BatchLayout.of(b)
+            alone.append(theirs(ours, a, a_layout, b, b_layout, c, AttentionBiasCache())[0][0])
+    wanted = torch.cat([*alone, q.new_zeros(padding, HEADS, WIDTH)])
+    assert_close(together, wanted, bound)
     inputs, direction = [q, k, v, *ours.parameters()], torch.randn_like(together)
-    gradients = [torch.autograd.grad(o, inputs, direction) for o in (together, torch.cat(alone))]
-    assert_close(*gradients, bound)
+    assert_close(*(torch.autograd.grad(o, inputs, direction) for o in (together, wanted)), bound)
 
 
 KINDS = pytest.mark.parametrize("kind", ["v1", "v2", "self", "causal", "cross"])
 
 
 @KINDS
-@pytest.mark.parametrize("in_tiles", [True, False])
+@pytest.mark.parametrize("way", ["tiles", "padded"])
 @settings(max_examples=8)
 @given(lengths=st.lists(st.integers(1, 300), min_size=1, max_size=3))
 @example(lengths=[1])
 @example(lengths=[257, 1, 128])
-def test_outputs_and_gradients(kind, in_tiles, lengths):
-    assert_equals_each_clip_alone(kind, lengths, in_tiles=in_tiles)
+def test_outputs_and_gradients(kind, way, lengths):
+    assert_equals_each_clip_alone(kind, lengths, way)
 
 
 @KINDS
 @pytest.mark.cuda
 def test_a_gpus_fused_kernels(kind):
-    assert_equals_each_clip_alone(kind, [257, 1, 99], in_tiles=False, device="cuda", bound=2e-3)
+    assert_equals_each_clip_alone(kind, [257, 1, 99], "padded", device="cuda", bound=2e-3)
+
+
+@KINDS
+@pytest.mark.parametrize("lengths", [[1], [150, 0, 1, 64, 33]], ids=str)
+def test_the_triton_kernel(kind, lengths, device):
+    assert_equals_each_clip_alone(kind, lengths, "kernel", device)
+
+
+@pytest.mark.parametrize(("left", "right"), [(0, 0), (0, 5), (5, 0), (1, 1), (31, 33)])
+def test_the_triton_kernel_with_any_limits_on_shaws_offsets(left, right, device):
+    assert_equals_each_clip_alone("v2", [100], "kernel", device, left=left, right=right)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -1,20 +1,17 @@
 """The length adaptor, which shortens the Conformer's output for the text decoder."""
 
-from typing import TypeVar, cast
+from typing import cast
 
-import numpy as np
 from fairseq2.models.transformer import AttentionBiasCache
 from fairseq2.nn import Linear
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import glu, linear, pad, relu
 
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import Blocks
 from speech_finetune.model.conformer import build_conformer
-from speech_finetune.model.packing import Packed
-
-Count = TypeVar("Count", int, NDArray[np.int32])
+from speech_finetune.model.fixed_layout import Layout
+from speech_finetune.model.packing import Count, window_count
 
 
 def _pool(conv: nn.Conv1d, seqs: Tensor, windows: Tensor) -> Tensor:
@@ -37,22 +34,22 @@ class AdaptorLayer(nn.Module):
         self.self_attn = blocks.attention(architecture.speech_heads, architecture.adaptor_dropout)
         self.ffn_layer_norm = blocks.norm()
         self.ffn = blocks.feed_forward(architecture.speech_ffn_dim)
-        self.dropout = nn.Dropout(architecture.adaptor_dropout)
+        self.self_attn_dropout = nn.Dropout(architecture.adaptor_dropout)
+        self.ffn_dropout = nn.Dropout(architecture.adaptor_dropout)
 
     def _pooling(self, width: int) -> nn.Conv1d:
         return nn.Conv1d(width, 2 * width, self.kernel_size, self.stride, self.kernel_size // 2)
 
     def pooled_length(self, length: Count) -> Count:
-        return (length - self.kernel_size % 2) // self.stride + 1
+        return window_count(length, self.kernel_size, self.stride)
 
-    def forward(self, seqs: Tensor, layout: Packed) -> tuple[Tensor, Packed]:
-        counts = [self.pooled_length(length) for length in layout.seq_lens]
-        windows, layout = layout.windows(counts, self.kernel_size, self.stride)
+    def forward(self, seqs: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        windows, layout = layout.windows(self.kernel_size, self.stride)
         residual = _pool(self.residual_conv, self.residual_layer_norm(seqs), windows)
         pooled = _pool(self.self_attn_conv, self.self_attn_layer_norm(seqs), windows)
         attended = self.self_attn(pooled, layout, pooled, layout, pooled, AttentionBiasCache())
-        seqs = residual + self.dropout(attended)
-        return seqs + self.dropout(self.ffn(self.ffn_layer_norm(seqs))), layout
+        seqs = residual + self.self_attn_dropout(attended)
+        return seqs + self.ffn_dropout(self.ffn(self.ffn_layer_norm(seqs))), layout
 
 
 class AdaptedEncoder(nn.Module):
@@ -74,7 +71,7 @@ class AdaptedEncoder(nn.Module):
             positions = cast(AdaptorLayer, layer).pooled_length(positions)
         return positions
 
-    def forward(self, seqs: Tensor, layout: Packed) -> tuple[Tensor, Packed]:
+    def forward(self, seqs: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         seqs = self.inner_layer_norm(self.inner(seqs, layout))
         seqs = seqs + 0.5 * self.proj2(relu(self.proj1(seqs)))
         for layer in self.adaptor_layers:

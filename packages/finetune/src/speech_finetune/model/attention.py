@@ -1,6 +1,5 @@
 """Attention over packed and padded batches, with or without relative positions."""
 
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -12,17 +11,22 @@ from fairseq2.models.transformer import (
 )
 from fairseq2.nn import BatchLayout
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from speech_finetune.model import tiles
-from speech_finetune.model.dropout import draw_seed
+from speech_finetune.model.dropout import Seeded, draw_seed
+from speech_finetune.model.fixed_layout import FixedLayout
+from speech_finetune.model.kernels.attention import Relative, attend
 from speech_finetune.model.packing import Packed
 
 _MOST_SCORES_WITHOUT_TILES = 48 * 48
 """Of one head and clip. Up to here a loop over the clips costs more than their padding."""
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN's attention makes a plan for each new shape, which takes longer than attending does."""
 
 
-class Attention(SDPA):
+class Attention(Seeded, SDPA):
     """Tensors are (positions, heads, head width), or padded as (batch, time, heads, head width).
 
     fairseq2's `TorchSDPA` builds its mask row by row, and can mask every key of a padded query.
@@ -32,10 +36,7 @@ class Attention(SDPA):
     dropout = 0.0
     tiles_on_cpu = True
     """Without tiles, a CPU runs the operators that a GPU would."""
-    kernel: Callable[..., Tensor] = staticmethod(scaled_dot_product_attention)
 
-    # Compiled, it would be compiled anew for each batch's lengths.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
         q: Tensor,
@@ -47,11 +48,24 @@ class Attention(SDPA):
         *,
         needs_weights: bool = False,
     ) -> tuple[Tensor, None]:
+        if not isinstance(q_layout, FixedLayout):
+            return self._with_host_lengths(q, q_layout, k, k_layout, v), None
+        keys, rate = cast(FixedLayout, k_layout), self._rate
+        q, relative = self._queries_and_relative(q, keys)
+        return attend(
+            q, k, v, q_layout, keys, relative, causal=self.causal, dropout=rate, seed=self.seed
+        ), None
+
+    # Compiled, it would be compiled anew for each batch's lengths.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _with_host_lengths(
+        self, q: Tensor, q_layout: BatchLayout, k: Tensor, k_layout: BatchLayout, v: Tensor
+    ) -> Tensor:
         if not isinstance(q_layout, Packed):
             if self.causal and q.size(1) not in (1, k.size(1)):
                 raise ValueError("With cached keys, decode one position at a time.")
             is_real = k_layout.position_indices >= 0 if k_layout.padded else None
-            return self._fused(q, k, v, is_real), None
+            return self._fused(q, k, v, is_real)
 
         keys = cast(Packed, k_layout)
         q, *relative = self._queries_and_table(q, keys.max_seq_len)
@@ -60,10 +74,10 @@ class Attention(SDPA):
             pairs = zip(q_layout.seq_lens, keys.seq_lens, strict=True)
             lengths = [length for pair in pairs for length in pair]
             seed = draw_seed() if self._rate else 0
-            return tiles.attend([q, k, v, *relative], lengths, self.causal, self._rate, seed), None
+            return tiles.attend([q, k, v, *relative], lengths, self.causal, self._rate, seed)
         bias = _bias(q_layout.pad(relative[0]), relative[1]) if relative else None
         output = self._fused(q_layout.pad(q), keys.pad(k), keys.pad(v), keys.is_real, bias)
-        return q_layout.pack(output), None
+        return q_layout.pack(output)
 
     @property
     def _rate(self) -> float:
@@ -76,6 +90,10 @@ class Attention(SDPA):
         """
         return (q,)
 
+    def _queries_and_relative(self, q: Tensor, layout: FixedLayout) -> tuple[Tensor, Relative]:
+        """The same, as the Triton kernel takes it."""
+        return q, Relative()
+
     def _fused(
         self, q: Tensor, k: Tensor, v: Tensor, is_real: Tensor | None, bias: Tensor | None = None
     ) -> Tensor:
@@ -83,14 +101,15 @@ class Attention(SDPA):
         mask = None if is_real is None or self.causal else is_real[:, None, None]
         if bias is not None and mask is not None:
             mask = torch.where(mask, bias, -torch.inf)
-        output = self.kernel(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=mask,
-            dropout_p=self._rate,
-            is_causal=self.causal and q.size(1) > 1,
-        )
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            output = scaled_dot_product_attention(
+                q.transpose(1, 2),
+                k.transpose(1, 2),
+                v.transpose(1, 2),
+                attn_mask=mask,
+                dropout_p=self._rate,
+                is_causal=self.causal and q.size(1) > 1,
+            )
         return output.transpose(1, 2)
 
 
@@ -119,6 +138,10 @@ class RelativeAttention(Attention, RelativePositionSDPA):  # type: ignore[misc]
         for_keys, for_offsets = (q + bias.to(q.dtype) for bias in (self.u_bias, self.v_bias))
         return for_keys, for_offsets, table.unflatten(-1, (self.num_heads, -1))
 
+    def _queries_and_relative(self, q: Tensor, layout: FixedLayout) -> tuple[Tensor, Relative]:
+        for_keys, for_offsets, table = self._queries_and_table(q, layout.max_seq_len)
+        return for_keys, Relative(for_offsets, table)
+
 
 class ShawAttention(Attention, ShawRelativePositionSDPA):  # type: ignore[misc]
     """v2's. fairseq2's looks up a vector for every pair of positions, and this for every offset."""
@@ -127,3 +150,8 @@ class ShawAttention(Attention, ShawRelativePositionSDPA):  # type: ignore[misc]
         left, right = self.max_lhs_rel_pos, self.max_rhs_rel_pos
         rows = torch.arange(1 - longest, longest, device=q.device).clamp(-left, right) + left
         return q, q, self.rel_k_embed(rows)[:, None].expand(-1, self.num_heads, -1)
+
+    def _queries_and_relative(self, q: Tensor, layout: FixedLayout) -> tuple[Tensor, Relative]:
+        vectors = self.rel_k_embed.weight
+        by_offset = linear(q, pad(vectors, (0, 0, 0, -len(vectors) % 8)))  # Aligned, for cuBLAS.
+        return q, Relative(by_offset, None, self.max_lhs_rel_pos, self.max_rhs_rel_pos)

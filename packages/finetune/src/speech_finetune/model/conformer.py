@@ -12,13 +12,16 @@ from fairseq2.models.transformer import (
     StandardTransformerEncoder,
 )
 from fairseq2.models.wav2vec2 import Wav2Vec2Frontend
-from fairseq2.nn import BatchLayout, Linear, StandardLayerNorm
+from fairseq2.nn import Linear, StandardLayerNorm
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, glu, linear, silu
 
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION, Architecture
 from speech_finetune.model.attention import RelativeAttention, ShawAttention
+from speech_finetune.model.batch_norm import masked_batch_norm
 from speech_finetune.model.blocks import Blocks
+from speech_finetune.model.fixed_layout import FixedLayout, Layout
+from speech_finetune.model.kernels.depthwise import depthwise_conv
 from speech_finetune.model.packing import LENGTH_STEP, Packed, spread
 from speech_finetune.model.recomputing import recomputed
 
@@ -37,20 +40,31 @@ class Convolution(nn.Module):
             self.batch_norm = nn.BatchNorm1d(width)
         self.pointwise_conv2 = nn.Conv1d(width, width, 1, bias=False)
 
-    def forward(self, seqs: Tensor, layout: Packed, norm: nn.Module) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Layout, norm: nn.Module) -> Tensor:
         """`norm` is applied first."""
         first, last = self.pointwise_conv1.weight, self.pointwise_conv2.weight
-        seqs = recomputed(lambda x: linear(norm(x), first.squeeze(-1)), seqs)
-        seqs = recomputed(lambda x: self._depthwise(glu(x), layout), seqs)
-        seqs = self.layer_norm(seqs) if self.causal else self.batch_norm(seqs)
-        return recomputed(lambda x: linear(silu(x), last.squeeze(-1)), seqs)
+        seqs = recomputed(lambda x: linear(norm(x), first.squeeze(-1)), seqs, layout)
+        seqs = recomputed(lambda x: self._depthwise(glu(x), layout), seqs, layout)
+        seqs = self._normalise(seqs, layout)
+        return recomputed(lambda x: linear(silu(x), last.squeeze(-1)), seqs, layout)
+
+    def _normalise(self, seqs: Tensor, layout: Layout) -> Tensor:
+        if not self.causal and isinstance(layout, FixedLayout):
+            return masked_batch_norm(self.batch_norm, seqs, layout.is_real)
+        return cast(Tensor, self.layer_norm(seqs) if self.causal else self.batch_norm(seqs))
+
+    def _depthwise(self, seqs: Tensor, layout: Layout) -> Tensor:
+        weight = self.depthwise_conv.weight
+        before = weight.size(2) - 1 if self.causal else (weight.size(2) - 1) // 2
+        if isinstance(layout, FixedLayout):
+            return depthwise_conv(seqs, weight, layout, before)
+        return cast(Tensor, self._depthwise_with_gaps(seqs, layout, before))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _depthwise(self, seqs: Tensor, layout: Packed) -> Tensor:
+    def _depthwise_with_gaps(self, seqs: Tensor, layout: Packed, before: int) -> Tensor:
         """One convolution covers all the clips, with enough zeros between them."""
         weight = self.depthwise_conv.weight
         width, _, size = weight.shape
-        before = size - 1 if self.causal else (size - 1) // 2
         gap = max(before, size - 1 - before)
         places = layout.with_gaps(gap)
         length = len(seqs) + gap * (len(layout.seq_lens) - 1) + size - 1
@@ -63,21 +77,21 @@ class Convolution(nn.Module):
 
 
 class ConformerLayer(ConformerBlock):  # type: ignore[misc]
-    """fairseq2's, but it keeps less for the backward pass, by repeating cheap steps."""
+    """fairseq2's, but on the plain path it keeps less, by repeating cheap steps in backward."""
 
-    def forward(self, seqs: Tensor, layout: BatchLayout, cache: AttentionBiasCache) -> Tensor:
-        fed = _feed_forward(self.ffn1, self.ffn1_layer_norm, seqs)
+    def forward(self, seqs: Tensor, layout: Layout, cache: AttentionBiasCache) -> Tensor:
+        fed = _feed_forward(self.ffn1, self.ffn1_layer_norm, seqs, layout)
         seqs = seqs.add(_drop(self.ffn1_dropout, fed), alpha=0.5)
         seqs = self._forward_self_attn(seqs, layout, cache)
         convolved = cast(Convolution, self.conv)(seqs, layout, self.conv_layer_norm)
         seqs = seqs + _drop(self.conv_dropout, convolved)
-        fed = _feed_forward(self.ffn2, self.ffn2_layer_norm, seqs)
+        fed = _feed_forward(self.ffn2, self.ffn2_layer_norm, seqs, layout)
         return self.layer_norm(seqs.add(_drop(self.ffn2_dropout, fed), alpha=0.5))
 
 
-def _feed_forward(ffn: Any, norm: nn.Module, seqs: Tensor) -> Tensor:
-    inner = recomputed(lambda x: ffn.inner_proj(norm(x)), seqs)
-    return recomputed(lambda x: ffn.output_proj(ffn.inner_activation(x)), inner)
+def _feed_forward(ffn: Any, norm: nn.Module, seqs: Tensor, layout: Layout) -> Tensor:
+    inner = recomputed(lambda x: ffn.inner_proj(norm(x)), seqs, layout)
+    return recomputed(lambda x: ffn.output_proj(ffn.inner_activation(x)), inner, layout)
 
 
 def _drop(dropout: nn.Module | None, seqs: Tensor) -> Tensor:

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from itertools import filterfalse
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fairseq2.nn import Linear
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
+from speech_finetune.model.dropout import Seeded
+from speech_finetune.model.kernels.dropout import seeded_dropout
+
 _DOWN, _UP = ".lora_down", ".lora_up"
 
 
-class AdaptedLinear(Linear):  # type: ignore[misc]
+class AdaptedLinear(Seeded, Linear):  # type: ignore[misc]
     lora_down: nn.Parameter
     lora_up: nn.Parameter
     lora_scale: float
@@ -20,9 +23,14 @@ class AdaptedLinear(Linear):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         # The large product comes last, so that a recomputation can stop short of it.
-        narrow = linear(dropout(x, self.lora_dropout, self.training), self.lora_down)
+        narrow = linear(self._dropped(x), self.lora_down)
         change = linear(narrow * self.lora_scale, self.lora_up)
         return change + linear(x, self.weight, self.bias)
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        if self.training and self.lora_dropout and self.seed is not None:
+            return cast(Tensor, seeded_dropout(x, self.seed, self.lora_dropout))
+        return dropout(x, self.lora_dropout, self.training)
 
 
 def adapt(layer: Any, rank: int, scale: float, dropout_rate: float) -> None:

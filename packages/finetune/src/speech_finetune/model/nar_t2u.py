@@ -1,6 +1,6 @@
 """v2's text-to-unit model: subword states are stretched to characters, and those to units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -8,10 +8,11 @@ from fairseq2.models.transformer import AttentionBiasCache
 from fairseq2.nn import Linear, SinusoidalPositionEncoder
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import relu
+from torch.nn.functional import linear, relu
 
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.model.blocks import UNIT_FIRST_POSITION, Blocks
+from speech_finetune.model.fixed_layout import FixedLayout, Layout
 from speech_finetune.model.packing import LENGTH_STEP, Packed, spread, to_device
 from speech_finetune.model.scaling import scale_input
 from speech_finetune.model.t2u import build_t2u_encoder
@@ -39,10 +40,18 @@ def stretch(seqs: Tensor, layout: Packed, repeats: Counts) -> tuple[Tensor, Pack
     return seqs.index_select(0, origins), Packed(lengths, seqs.device)
 
 
+def convolve(conv: Any, seqs: Tensor, layout: Layout) -> Tensor:
+    """Apply an `nn.Conv1d` that keeps the length to each clip."""
+    if isinstance(layout, FixedLayout):
+        windows = layout.neighbours(seqs, conv.kernel_size[0])
+        return linear(windows.flatten(1), conv.weight.flatten(1), conv.bias)
+    return cast(Tensor, _convolve_with_gaps(conv, seqs, layout))
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def convolve(conv: nn.Module, seqs: Tensor, layout: Packed, kernel_size: int) -> Tensor:
+def _convolve_with_gaps(conv: nn.Conv1d, seqs: Tensor, layout: Packed) -> Tensor:
     """One convolution covers all the clips, with enough zeros between them."""
-    gap = kernel_size // 2
+    gap = conv.kernel_size[0] // 2
     places = layout.with_gaps(gap)
     length = len(seqs) + gap * (len(layout.seq_lens) - 1)
     output: Tensor = conv(spread(seqs, places, length + -length % LENGTH_STEP).T[None])
@@ -53,22 +62,21 @@ class DurationPredictor(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         hidden, kernel_size = architecture.duration_hidden_dim, architecture.duration_kernel_size
+        # Meta's names have each convolution in a sequence.
         self.conv1 = nn.Sequential(
-            nn.Conv1d(architecture.model_dim, hidden, kernel_size, padding="same"), nn.ReLU()
+            nn.Conv1d(architecture.model_dim, hidden, kernel_size, padding="same")
         )
         self.ln1 = nn.LayerNorm(hidden)
-        self.conv2 = nn.Sequential(
-            nn.Conv1d(hidden, hidden, kernel_size, padding="same"), nn.ReLU()
-        )
+        self.conv2 = nn.Sequential(nn.Conv1d(hidden, hidden, kernel_size, padding="same"))
         self.ln2 = nn.LayerNorm(hidden)
         self.proj = Linear(hidden, 1, bias=True)
         scale_input(self.proj, 1 / architecture.width_multiplier)
-        self.dropout = nn.Dropout(architecture.duration_dropout)
-        self.kernel_size = kernel_size
+        self.dropout1 = nn.Dropout(architecture.duration_dropout)
+        self.dropout2 = nn.Dropout(architecture.duration_dropout)
 
-    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
-        for conv, norm in (self.conv1, self.ln1), (self.conv2, self.ln2):
-            seqs = self.dropout(norm(convolve(conv, seqs, layout, self.kernel_size)))
+    def forward(self, seqs: Tensor, layout: Layout) -> Tensor:
+        seqs = self.dropout1(self.ln1(relu(convolve(self.conv1[0], seqs, layout))))
+        seqs = self.dropout2(self.ln2(relu(convolve(self.conv2[0], seqs, layout))))
         return self.proj(seqs).squeeze(-1)
 
 
@@ -92,15 +100,22 @@ class Upsampler(nn.Module):
 
     def forward(self, seqs: Tensor, layout: Packed, spelling: Spelling) -> UnitStates:
         chars, layout = stretch(seqs, layout, spelling.per_token)
-        chars = chars + self.pos_emb_alpha_char * _table(self.char_positions, chars, layout)
-        chars = chars + self.scale * self.embed_char(to_device(spelling.ids, chars.device))
-        log_durations = self.variance_adaptor["duration_predictor"](chars, layout)
+        chars, log_durations = self.spell(chars, layout, to_device(spelling.ids, chars.device))
         durations = spelling.durations
         if durations is None:
             durations = self._rounded(log_durations, layout)
         seqs, layout = stretch(chars, layout, durations)
-        seqs = seqs + self.pos_emb_alpha * _table(self.unit_positions, seqs, layout)
-        return UnitStates(self.dropout(seqs), layout, log_durations, durations)
+        return UnitStates(self.place_units(seqs, layout), layout, log_durations, durations)
+
+    def spell(self, chars: Tensor, layout: Layout, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Add each character's position and id to its state, and predict its log-duration."""
+        chars = chars + self.pos_emb_alpha_char * _table(self.char_positions, chars, layout)
+        chars = chars + self.scale * self.embed_char(ids)
+        return chars, self.variance_adaptor["duration_predictor"](chars, layout)
+
+    def place_units(self, seqs: Tensor, layout: Layout) -> Tensor:
+        """Add each unit's position to its state."""
+        return self.dropout(seqs + self.pos_emb_alpha * _table(self.unit_positions, seqs, layout))
 
     def _rounded(self, log_durations: Tensor, layout: Packed) -> Counts:
         """A clip ends where the model's positions do."""
@@ -110,7 +125,7 @@ class Upsampler(nn.Module):
         return np.concatenate([np.diff(end, prepend=0) for end in ends])
 
 
-def _table(positions: SinusoidalPositionEncoder, seqs: Tensor, layout: Packed) -> Tensor:
+def _table(positions: SinusoidalPositionEncoder, seqs: Tensor, layout: Layout) -> Tensor:
     return positions(torch.zeros_like(seqs), layout)
 
 
@@ -131,13 +146,12 @@ class UnitDecoderLayer(nn.Module):
         )
         self.conv1d_dropout = nn.Dropout(architecture.t2u_conv_dropout)
         self.conv1d_layer_norm = blocks.norm()
-        self.kernel_size = kernel_size
 
-    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Layout) -> Tensor:
         attended = self.self_attn(seqs, layout, seqs, layout, seqs, AttentionBiasCache())
         seqs = self.self_attn_layer_norm(seqs + self.self_attn_dropout(attended))
-        inner = relu(convolve(self.conv1d["conv1"], seqs, layout, self.kernel_size))
-        convolved = convolve(self.conv1d["conv2"], inner, layout, self.kernel_size)
+        inner = relu(convolve(self.conv1d["conv1"], seqs, layout))
+        convolved = convolve(self.conv1d["conv2"], inner, layout)
         return self.conv1d_layer_norm(seqs + self.conv1d_dropout(convolved))
 
 
@@ -149,7 +163,7 @@ class UnitDecoder(nn.Module):
         )
         self.layer_norm = blocks.norm()
 
-    def forward(self, seqs: Tensor, layout: Packed) -> Tensor:
+    def forward(self, seqs: Tensor, layout: Layout) -> Tensor:
         for layer in self.layers:
             seqs = layer(seqs, layout)
         return self.layer_norm(seqs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,13 @@ from torch import Tensor
 
 LENGTH_STEP = 64
 """For inputs of convolutions, whose kernels are built, and kept, for each length that they meet."""
+
+Count = TypeVar("Count", int, NDArray[np.int32], Tensor)
+
+
+def window_count(length: Count, size: int, stride: int) -> Count:
+    """How many outputs a strided convolution gives, with `size // 2` zeros at each end."""
+    return (length - size % 2) // stride + 1
 
 
 def to_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -86,12 +94,12 @@ class Packed(BatchLayout):  # type: ignore[misc]
         return seqs.index_select(0, places), Packed([self._seq_lens[c] for c in clips], self.device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def windows(self, counts: Sequence[int], size: int, stride: int) -> tuple[Tensor, "Packed"]:
+    def windows(self, size: int, stride: int) -> tuple[Tensor, "Packed"]:
         """The positions in each centred window, and the windows' layout.
 
         One past the last position stands for whatever lies outside the window's clip.
         """
-        pooled = Packed(counts, self.device)
+        pooled = Packed([window_count(n, size, stride) for n in self._seq_lens], self.device)
         steps = pooled._steps[:, None] * stride + np.arange(size) - size // 2
         start, end = (self.starts[pooled._clips + n, None] for n in (0, 1))
         places = np.where((steps >= 0) & (start + steps < end), start + steps, self.starts[-1])

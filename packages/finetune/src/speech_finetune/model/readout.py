@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from speech_finetune.model.embedding import Embedding
+from speech_finetune.model.kernels.cross_entropy import cross_entropy
 
 _LOGITS_IN_CHUNK = 1 << 22
 _FEWEST_ROWS_IN_CHUNK = 128
@@ -19,8 +20,6 @@ _CLASSES_IN_BLOCK = 512
 
 
 class Readout(nn.Module):
-    small_chunks_on_cpu = True
-
     def __init__(self, embedding: Embedding, scale: float, *, tied: bool) -> None:
         """`scale` is muP's factor on the input."""
         super().__init__()
@@ -32,8 +31,13 @@ class Readout(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         return linear(states * self.scale, self.weight)
 
-    def loss(self, states: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """The summed cross-entropy of (rows, width), in float32."""
+    def loss(
+        self, states: Tensor, labels: Tensor, smoothing: float, *, fused: bool = False
+    ) -> Tensor:
+        """The summed cross-entropy of (rows, width), in float32.
+
+        `fused` has the Triton kernel compute it, and then labels may be `IGNORED`.
+        """
         device = states.device.type
         is_mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_mixed else self.weight.dtype
@@ -42,10 +46,7 @@ class Readout(nn.Module):
         spread = min(1.0, smoothing * classes / (classes - 1))
         weight = self._tied_table() if self._tied_table else self.weight
         states, weight = (states * self.scale).to(dtype), weight.to(dtype)
-        room = _LOGITS_IN_CHUNK
-        if not (states.is_cpu and self.small_chunks_on_cpu):
-            room *= _GPU_CHUNK_FACTOR
-        take = partial(_in_chunks, labels=labels, spread=spread, room=room)
+        take = partial(cross_entropy if fused else _in_chunks, labels=labels, spread=spread)
         if not torch.is_grad_enabled():
             return take(states, weight, (False, False))[0]
         loss: Tensor = _ChunkedLoss.apply(states, weight, take)  # type: ignore[no-untyped-call]
@@ -60,10 +61,10 @@ def _in_chunks(
     *,
     labels: Tensor,
     spread: float,
-    room: int,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The loss, and `factor` times its gradients by the states and the weight, if `wanted`."""
     classes = len(weight)
+    room = _LOGITS_IN_CHUNK * (1 if states.is_cpu else _GPU_CHUNK_FACTOR)
     chunks = -(-len(states) // max(_FEWEST_ROWS_IN_CHUNK, room // classes))
     rows = -(-len(states) // chunks)
     of_states = torch.empty_like(states) if wanted[0] else None

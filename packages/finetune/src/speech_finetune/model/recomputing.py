@@ -9,10 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from speech_finetune.model.fixed_layout import FixedLayout, Layout
 
-def recomputed(function: Callable[[Tensor], Tensor], seqs: Tensor) -> Tensor:
-    """torch stops once it has what it needs, so a closing projection is not run twice."""
-    if not torch.is_grad_enabled():
+
+def recomputed(function: Callable[[Tensor], Tensor], seqs: Tensor, layout: Layout) -> Tensor:
+    """Run a cheap step without keeping its activations, unless this is the fast path.
+
+    torch stops once it has what it needs, so a closing projection is not run twice.
+    """
+    if isinstance(layout, FixedLayout) or not torch.is_grad_enabled():
         return function(seqs)
     output: Tensor = checkpoint(function, seqs, use_reentrant=False)
     return output
