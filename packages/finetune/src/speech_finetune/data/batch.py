@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from speech_finetune.data.example import Example
 from speech_finetune.data.features import seconds_in
+from speech_finetune.data.fixed_batch import FixedBatch
 from speech_finetune.data.sampler import Draw
 from speech_finetune.model.architecture import FBANK_BINS
 from speech_finetune.model.unity import SourceIds
@@ -53,6 +54,8 @@ class Batch(NamedTuple):
     frozen_outputs: Tensor | None = None
     """What the model's frozen start gave before, for the clips that have 0 `frames` here."""
     source_texts: SourceIds | None = None
+    fixed: FixedBatch | None = None
+    """On the fast path, what the model takes. `features` is then empty."""
 
 
 def pad_features(features: Sequence[Tensor]) -> tuple[Tensor, list[int]]:

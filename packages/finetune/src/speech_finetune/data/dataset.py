@@ -15,6 +15,7 @@ from speech_finetune.data.batch import Batch, collate
 from speech_finetune.data.cache import Cache
 from speech_finetune.data.example import Example, Examples
 from speech_finetune.data.features import FRAMES_PER_SECOND, filterbank
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.data.sampler import Draw
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import FBANK_BINS
@@ -28,8 +29,14 @@ class BatchDataset(Dataset[Batch]):
         *,
         features: Cache | None = None,
         frozen_outputs: Cache | None = None,
+        packer: Packer | None = None,
     ) -> None:
-        """The model fills `frozen_outputs`. A clip that is in there needs no audio."""
+        """The model fills `frozen_outputs`. A clip that is in there needs no audio.
+
+        With a `packer`, batches are for the fast path. Only those for training are padded to its
+        budget, since no graph replays an evaluation.
+        """
+        self._packer = packer
         self._examples = examples
         self._augmentation = augmentation
         self._cache, self._frozen_outputs = features, frozen_outputs
@@ -48,7 +55,12 @@ class BatchDataset(Dataset[Batch]):
         if self._augmentation is not None:
             random = np.random.default_rng(draw.seed)
             features = [self._augmentation.apply(clip, random) for clip in features]
-        batch = collate([example for _, example in drawn], features, draw)
+        examples = [example for _, example in drawn]
+        if self._packer:
+            packer = self._packer.fitted_to(examples) if draw.seed is None else self._packer
+            fixed = packer.pack() if draw.is_filler else packer.pack(examples, features)
+            return collate(examples, [], draw)._replace(fixed=fixed)
+        batch = collate(examples, features, draw)
         return batch._replace(frozen_outputs=outputs.get(known)) if outputs and known else batch
 
     def _features(self, index: int, example: Example) -> Tensor:

@@ -1,5 +1,6 @@
 """Which examples form each batch. No example is ever left out to make a batch fit."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speech_finetune.data.example import Lengths
+from speech_finetune.data.filling import Budget, fill, split_to
 
 # Wide buckets mix the data better, and narrow ones pad less.
 _MOST_BUCKETS = 32
 _FEWEST_BATCHES_IN_BUCKET = 8
+_MOST_FILLINGS = 8
 
 
 class Draw(NamedTuple):
@@ -112,6 +115,52 @@ class _Pool:
         )
 
 
+class _Buckets:
+    """Batches of examples that have similar lengths."""
+
+    def __init__(
+        self, lengths: Lengths, grouping: Grouping, portions: Sequence[Portion], seed: int
+    ) -> None:
+        if isinstance(grouping, BatchLimits):
+            frames = lengths.frames.tolist()
+            each = max(_FEWEST_BATCHES_IN_BUCKET, len(frames) // grouping.size // _MOST_BUCKETS)
+            grouping = list(_buckets(frames, grouping, each))
+        self.shortest = grouping[-1].indices[-1]
+        self._buckets = [(_Pool(indices, portions, seed), size) for indices, size in grouping]
+        self.count = sum(-(-pool.count // size) for pool, size in self._buckets)
+
+    def batches(self, epoch: int, random: np.random.Generator) -> list[list[int]]:
+        return [
+            batch.tolist()
+            for pool, size in self._buckets
+            for batch in np.array_split(random.permutation(pool.of(epoch)), -(-pool.count // size))
+        ]
+
+
+class _Filled:
+    """Batches of examples of any length, filled to a budget. Every epoch has as many."""
+
+    def __init__(
+        self, lengths: Lengths, budget: Budget, portions: Sequence[Portion], seed: int
+    ) -> None:
+        self._lengths, self._budget = lengths, budget
+        self.shortest = int(lengths.frames.argmin())
+        self._pool = _Pool(range(len(lengths.frames)), portions, seed)
+        self._first = self._filled(0, np.random.default_rng(seed))
+        # Another order may need a few batches more.
+        spare = int(math.sqrt(len(self._first)) / 4)
+        self.count = min(len(self._first) + spare, self._pool.count)
+
+    def _filled(self, epoch: int, random: np.random.Generator) -> list[list[int]]:
+        return fill(self._lengths, random.permutation(self._pool.of(epoch)), self._budget)
+
+    def batches(self, epoch: int, random: np.random.Generator) -> list[list[int]]:
+        """If no order that is tried needs few enough batches, the first epoch's come again."""
+        tries = (self._filled(epoch, random) for _ in range(_MOST_FILLINGS if epoch else 0))
+        batches = next((one for one in tries if len(one) <= self.count), self._first)
+        return split_to(list(batches), self.count)
+
+
 class TrainingSampler:
     """One rank's batches. They follow from the seed and the update's number alone.
 
@@ -122,7 +171,7 @@ class TrainingSampler:
     def __init__(
         self,
         lengths: Lengths,
-        grouping: Grouping,
+        grouping: Grouping | Budget,
         *,
         seed: int,
         accumulation: int = 1,
@@ -137,14 +186,12 @@ class TrainingSampler:
         self._rank, self._world_size = rank, world_size
         self._next_update = next_update
         self._batches_in_update = accumulation * world_size
-        if isinstance(grouping, BatchLimits):
-            frames = lengths.frames.tolist()
-            each = max(_FEWEST_BATCHES_IN_BUCKET, len(frames) // grouping.size // _MOST_BUCKETS)
-            grouping = list(_buckets(frames, grouping, each))
-        self._shortest = grouping[-1].indices[-1]
-        self._buckets = [(_Pool(indices, portions, seed), size) for indices, size in grouping]
-        batches = sum(-(-pool.count // size) for pool, size in self._buckets)
-        self.updates_per_epoch = -(-batches // self._batches_in_update)
+        self._groups = (
+            _Filled(lengths, grouping, portions, seed)
+            if isinstance(grouping, Budget)
+            else _Buckets(lengths, grouping, portions, seed)
+        )
+        self.updates_per_epoch = -(-self._groups.count // self._batches_in_update)
 
     def __len__(self) -> int:
         return self.updates_per_epoch * self._accumulation
@@ -168,10 +215,6 @@ class TrainingSampler:
 
     def _shuffle(self, epoch: int) -> list[Draw]:
         random = np.random.default_rng([self._seed, epoch])
-        batches = [
-            batch.tolist()
-            for pool, size in self._buckets
-            for batch in np.array_split(random.permutation(pool.of(epoch)), -(-pool.count // size))
-        ]
+        batches = self._groups.batches(epoch, random)
         random.shuffle(batches)
-        return _fill(batches, self._batches_in_update, self._shortest)
+        return _fill(batches, self._batches_in_update, self._groups.shortest)
