@@ -56,11 +56,12 @@ def adam_kernel(
         scaled = tl.load(gradient + at, at < count).to(tl.float32) * factor
         tl.store(gradient + at, tl.clamp(scaled, -limit, limit).to(GRADIENT), at < count)
     tl.debug_barrier()
+    step = tl.load(_pointer(row, 8, tl.int64, False)).to(tl.int32)
     _triton_adam_kernel(
         _pointer(row, 2, tl.int8, IS_ALIGNED), _pointer(row, 3, tl.float16, IS_ALIGNED),
         _pointer(row, 4, tl.uint8, IS_ALIGNED), _pointer(row, 5, tl.float16, IS_ALIGNED),
         _pointer(row, 6, WEIGHT, IS_ALIGNED), gradient, _pointer(row, 7, CORRECTION, IS_ALIGNED),
-        count, lr, beta1, beta2, eps, decay, tl.load(_pointer(row, 8, tl.int64, False)).to(tl.int32),
+        count, lr, beta1, beta2, eps, decay, step,
         GROUP_SIZE=GROUP, DECOUPLED_WEIGHT_DECAY=IS_DECOUPLED, PARAM_DTYPE=WEIGHT,
         USE_ECC=IS_CORRECTED, QUANTIZE_OPTIM_STATES=True, SIGNED_ERROR_T=CORRECTION,
         NUM_MANTISSA_BITS=MANTISSA, SIGNED_MAX_VAL=LARGEST_CORRECTION, BLOCK_SIZE_N=B,

@@ -72,8 +72,9 @@ class HysteresisScaler(GradScaler):
             self._has_warned, self._asked = bool(self._asked[0]), None
         if self._has_warned:
             announce(
-                f"The gradients are not finite even at the lowest loss scale ({self._min_scale:g}), "
-                "so updates are being skipped. Use bfloat16, or lower the learning rate."
+                "The gradients are not finite even at the lowest loss scale "
+                f"({self._min_scale:g}), so updates are being skipped. Use bfloat16, or lower the "
+                "learning rate."
             )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -203,7 +203,8 @@ def _translate(arguments: Namespace) -> None:
 
 def _plan(arguments: Namespace) -> None:
     with quick_imports():
-        from speech_finetune.training.recipes import USUAL_BATCH, estimate
+        from speech_finetune.training.auto_batches import USUAL_BATCH
+        from speech_finetune.training.recipes import estimate
 
     mode, seconds = Mode(arguments.mode or Mode.SPEECH_TO_TEXT), arguments.seconds
     recipes = estimate(arguments.model, arguments.memory, mode, seconds)

@@ -1,7 +1,5 @@
 # LoRA, in the card's own mixed precision, since many 16 GB cards lack bfloat16.
 lora:
   rank: 16
-model:
-  activation_checkpointing: true
 data:
   batch_size: auto

@@ -1,3 +1,3 @@
-# All the weights learn, in float32 under autocast, without activation checkpointing.
+# All the weights learn, in float32 under autocast.
 data:
   batch_size: auto

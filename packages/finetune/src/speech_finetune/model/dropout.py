@@ -51,13 +51,14 @@ class DropoutSeeds:
         self._seeds: Tensor | None = None
 
     def draw(self, device: torch.device) -> None:
-        """Take new seeds from torch's generator for `device`."""
+        """Send new seeds to `device`, from torch's generator for the CPU."""
         if self._seeds is None:
             # With two in a row, each has the 16-byte alignment that compiled code expects.
             self._seeds = torch.empty(len(self._parts), 2, dtype=torch.int64, device=device)
             for part, row in zip(self._parts, self._seeds, strict=True):
                 part.seed = row[:1]
-        self._seeds.random_(2**62)
+        drawn = torch.randint(2**62, self._seeds.shape, pin_memory=self._seeds.is_cuda)
+        self._seeds.copy_(drawn, non_blocking=True)
 
 
 class Dropout(Seeded, nn.Dropout):

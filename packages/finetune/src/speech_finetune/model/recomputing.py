@@ -42,14 +42,20 @@ def statistics_spared(module: nn.Module) -> Iterator[None]:
             norm._buffers.update(buffers)
 
 
-def wrap_layer(layer: nn.Module, *, checkpointing: bool, compiled: bool) -> None:
-    """Only `forward` is replaced, so names and hooks stay as they are."""
-    forward: Callable[..., Any] = type(layer).forward
-    if compiled:
-        forward = torch.compile(forward, dynamic=True)
-    if checkpointing:
-        forward = partial(_checkpointed, forward)
-    layer.forward = partial(forward, layer)
+def wrap_layer(
+    layer: nn.Module, forward: Callable[..., Any] | None, *, checkpointing: bool
+) -> None:
+    """Replace only the layer's `forward`, so that names and hooks stay as they are.
+
+    Args:
+        layer: It takes its input and that one's layout first.
+        forward: An unbound one, such as a compiled one. None stands for that of the layer's class.
+        checkpointing: Whether to run it again in the backward pass.
+    """
+    forward = forward or type(layer).forward
+    layer.forward = (
+        partial(_checkpointed, forward, layer) if checkpointing else partial(forward, layer)
+    )
 
 
 def _checkpointed(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -60,5 +66,7 @@ def _checkpointed(forward: Callable[..., Any], layer: nn.Module, *args: Any, **k
         *args,
         use_reentrant=False,
         context_fn=lambda: (nullcontext(), statistics_spared(layer)),
+        # The fast path's dropout has seeds of its own, and a capture may not read the generator.
+        preserve_rng_state=not isinstance(args[1], FixedLayout),
         **kwargs,
     )

@@ -115,10 +115,13 @@ class UnitY(nn.Module):
         seqs, layout = self.text_decoder_frontend(ids, layout, state_bag=cache)
         return self.text_decoder(seqs, layout, encoded, encoded_layout, state_bag=cache)
 
+    def stacks(self) -> list[nn.ModuleList]:
+        """The layers of each encoder and decoder."""
+        return [part for part in self.modules() if isinstance(part, nn.ModuleList)]
+
     def layers(self) -> list[nn.Module]:
         """The repeated parts, which are recomputed, compiled and sharded one by one."""
-        lists = (part for part in self.modules() if isinstance(part, nn.ModuleList))
-        return [layer for layers in lists for layer in layers]
+        return [layer for stack in self.stacks() for layer in stack]
 
     def path(self, *, with_speech: bool = True, with_text: bool = False, with_t2u: bool) -> "UnitY":
         """The text decoder, and those encoders that are needed. They share this model's weights.

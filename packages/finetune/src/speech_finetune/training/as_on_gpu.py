@@ -1,47 +1,21 @@
-"""Stand-ins that hold what a GPU's kernels would hold, and compute nothing. For dry runs only."""
+"""The fast path as a dry run needs it: holding what a GPU would, and computing nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from speech_finetune.model.attention import Attention
-from speech_finetune.model.dropout import Dropout
-from speech_finetune.model.readout import Readout
+from speech_finetune.data.batch import Batch
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.ballast import cut_to_ballast, room_for
 from speech_finetune.training.config import RunConfig
 from speech_finetune.training.worst_case import WorstCaseModule
 
 _VALUES_IN_GROUP = 32
-
-
-class _FusedAttention(torch.autograd.Function):
-    """It keeps its inputs and its output, and no scores."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        output = v.new_empty(q.transpose(1, 2).shape).transpose(1, 2)
-        ctx.save_for_backward(q, k, v, None if mask is None else mask.to(v.dtype), output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return tuple(torch.empty_like(tensor) if needed else None for tensor, needed in inputs)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, **_: object) -> Any:
-    return _FusedAttention.apply(q, k, v, attn_mask)  # type: ignore[no-untyped-call]
-
-
-class _FusedDropout(nn.Dropout):
-    """Its mask takes a byte for each value."""
-
-    def forward(self, seqs: Tensor) -> Tensor:
-        return torch.native_dropout(seqs, self.p, True)[0] if self.training and self.p else seqs
 
 
 def adamw_state_bytes(parameter: Tensor) -> int:
@@ -54,31 +28,35 @@ def adamw_state_bytes(parameter: Tensor) -> int:
 
 class _AdamW(Optimizer):
     def step(self, closure: Any = None) -> Any:
-        loss, parameters = closure(), self.param_groups[0]["params"]
-        if parameters[0].dtype != torch.float32:
-            room_for(max(p.nbytes for p in parameters))  # Each gradient is scaled in a copy.
-        return loss
+        return closure()
 
 
 class GpuLikeModule(WorstCaseModule):
-    def __init__(self, model: UnitY, config: RunConfig) -> None:
-        super().__init__(model, config)
+    """`packer_for` gives the packer for a number of rows."""
+
+    accumulates = True
+    """If not, a batch's gradients are freed before the next forward pass."""
+
+    def __init__(
+        self, model: UnitY, config: RunConfig, packer_for: Callable[[int], Packer]
+    ) -> None:
+        super().__init__(model, config, packer_for=packer_for)
         self._ballasts = cut_to_ballast(self.model)
-        for part in self.modules():
-            if isinstance(part, Attention):
-                part.tiles_on_cpu, part.kernel = False, _attend
-            elif isinstance(part, Dropout):
-                part.__class__ = _FusedDropout  # type: ignore[assignment]
-            elif isinstance(part, Readout):
-                part.small_chunks_on_cpu = False
+
+    def training_step(self, batch: Batch) -> Tensor:
+        if not self.accumulates:
+            self.zero_grad()
+            for ballast in self._ballasts:
+                ballast.gradients = None
+        return super().training_step(batch)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        self.cast_frozen_weights()
         trained = [p for p in self.parameters() if p.requires_grad]
         held = sum(map(adamw_state_bytes, trained))
         for ballast in self._ballasts:
             for p in ballast.layer.parameters():
-                learning = p.nbytes + adamw_state_bytes(p) if p.requires_grad else 0
-                held += ballast.count * (p.nbytes + learning)
+                held += ballast.count * (p.nbytes + p.requires_grad * adamw_state_bytes(p))
         self._held = room_for(held)
         return _AdamW(trained, {"lr": 0.0})
 

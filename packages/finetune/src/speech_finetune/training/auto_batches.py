@@ -2,21 +2,26 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from statistics import fmean
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 
 import speech_oomptimizer
 from speech_finetune.data.example import Lengths
 from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.data.sampler import Bucket
 from speech_finetune.errors import FinetuneError
 from speech_finetune.modes import Mode
-from speech_finetune.training.config import is_on
+from speech_finetune.training.config import RunConfig, is_on
 from speech_finetune.training.mup import starting_model
 from speech_finetune.training.plan import Plan
-from speech_finetune.training.ranks import gather
+from speech_finetune.training.ranks import gather, start_ranks
+from speech_finetune.training.sharding import ShardedStrategy
 from speech_finetune.training.worst_case import WorstCaseModule
 from speech_oomptimizer import DoesNotFitError, OomptimizerError, Profile, estimate_bins
 
@@ -26,6 +31,9 @@ log = logging.getLogger(__name__)
 _FEWEST_UPDATES_IN_EPOCH = 20
 _SMALLEST_CAP, _LARGEST_CAP = 5, 1024
 _CLIPS_PER_DURATION, _MOST_DURATIONS = 64, 16
+USUAL_BATCH = 5
+
+Found = TypeVar("Found")
 
 
 def buckets_of(profile: Profile, lengths: Lengths, mode: Mode) -> list[Bucket]:
@@ -39,19 +47,21 @@ def buckets_of(profile: Profile, lengths: Lengths, mode: Mode) -> list[Bucket]:
     return [Bucket(members[place], sizes[place]) for place in sorted(members, reverse=True)]
 
 
-def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
-    """Every rank measures its own device, and all take the smallest answers."""
+def measure_profile(trainer: Trainer, plan: Plan, fast: bool) -> Profile:
+    """Every rank measures its own device, and all take the smallest answers.
+
+    With `fast` there is one bucket, for filled batches of clips of average length.
+    """
+    measure = _measure_filled if fast else _measure_sorted
     if trainer.world_size == 1:
-        return _measure(trainer, plan)
+        return measure(trainer, plan)
     if trainer.strategy.root_device.type == "cpu" and plan.config.data.memory_limit is None:
         raise FinetuneError(
             "The processes share this machine's memory. Set data.memory_limit to each one's part."
         )
-    if trainer.strategy.launcher:
-        trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
-    trainer.strategy.setup_environment()
+    start_ranks(trainer)
     try:
-        own: Profile | str = _measure(trainer, plan)
+        own: Profile | str = measure(trainer, plan)
     except FinetuneError as error:
         own = str(error)
     answers: list[Any] = gather(trainer, own)
@@ -65,10 +75,59 @@ def measure_profile(trainer: Trainer, plan: Plan) -> Profile:
     return replace(first, bucket_batch_size=sizes, peak_bytes=peaks, world_size=len(answers))
 
 
-def _measure(trainer: Trainer, plan: Plan) -> Profile:
-    config, examples = plan.config, plan.examples
+def checkpointing_if_needed(
+    config: RunConfig,
+    find: Callable[[RunConfig], Found],
+    size_of: Callable[[Found], int],
+    enough: int,
+) -> Found:
+    """Search without activation checkpointing, and with it if the batch is smaller than `enough`.
+
+    Args:
+        config: If it says whether to use activation checkpointing, that holds.
+        find: The search. It may raise `DoesNotFitError`.
+        size_of: From what it finds to the batch size.
+        enough: A batch size.
+    """
+    if config.model.activation_checkpointing is not None:
+        return find(config)
+    with suppress(DoesNotFitError):
+        if size_of(found := find(config)) >= enough:
+            return found
+    return find(replace(config, model=replace(config.model, activation_checkpointing=True)))
+
+
+def _measure_filled(trainer: Trainer, plan: Plan) -> Profile:
+    lengths = plan.examples.lengths
+    seconds, outputs = map(fmean, _inputs_and_outputs(lengths, plan.config.mode))
+    bins = [[seconds, max(1, round(outputs))]]
+    [cap] = _caps(bins, plan, trainer.accumulate_grad_batches * trainer.world_size)
+
+    def packer_for(rows: int) -> Packer:
+        return plan.packer(plan.budget(rows))
+
+    def find(config: RunConfig) -> Profile:
+        return _probe(trainer, replace(plan, config=config), bins, [cap], packer_for=packer_for)
+
+    log.info("Finding the largest batch.")
+    config = plan.config
+    if isinstance(trainer.strategy, ShardedStrategy):  # No rehearsal will choose for it.
+        model = replace(config.model, activation_checkpointing=config.asks_for_checkpointing)
+        config = replace(config, model=model)
+    with _explained():
+        profile = checkpointing_if_needed(
+            config, find, lambda found: found.bucket_batch_size[0], min(cap, USUAL_BATCH)
+        )
+    [size] = profile.bucket_batch_size
+    cause = "Memory would allow more" if size == cap else "Memory sets that size"
+    log.info("Batches have up to %d clips. %s.", size, cause)
+    return profile
+
+
+def _measure_sorted(trainer: Trainer, plan: Plan) -> Profile:
+    examples = plan.examples
     frames, texts, units, _ = lengths = examples.lengths
-    seconds, outputs = _inputs_and_outputs(lengths, config.mode)
+    seconds, outputs = _inputs_and_outputs(lengths, plan.config.mode)
     durations = min(max(1, len(examples) // _CLIPS_PER_DURATION), _MOST_DURATIONS)
     sub_buckets = 2 if durations == _MOST_DURATIONS else 1
     bins = estimate_bins(seconds, outputs, buckets=durations, sub_buckets=sub_buckets)
@@ -77,25 +136,47 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
     def longest_text(most_frames: int, most_units: int) -> int:
         return int(texts[(frames <= most_frames) & (units <= most_units)].max(initial=0))
 
+    log.info("Finding the largest batches for %d buckets.", len(bins))
+    with _explained():
+        profile = _probe(trainer, plan, bins, caps, text_length=longest_text)
+    sizes = profile.bucket_batch_size
+    capped = sum(size == cap for size, cap in zip(sizes, caps, strict=True))
+    log.info(
+        "Batches have up to %d to %d clips. Memory sets the size in %d of the %d buckets.",
+        *(min(sizes), max(sizes), len(sizes) - capped, len(sizes)),
+    )
+    return profile
+
+
+def _probe(
+    trainer: Trainer, plan: Plan, bins: list[Any], caps: list[int], **batches: Any
+) -> Profile:
+    """`batches` has the arguments that tell `WorstCaseModule` how to make them."""
+    config = plan.config
+
     def build() -> WorstCaseModule:
         model = starting_model(plan.source)
-        module = WorstCaseModule(model, config, longest_text, plan.needs)
+        module = WorstCaseModule(model, config, needs=plan.needs, **batches)
         vars(module)["_whole_model"] = model  # The run keeps the unused parts too, on the CPU.
         return module
 
-    log.info("Finding the largest batches for %d buckets.", len(bins))
+    return speech_oomptimizer.profile(
+        build,
+        bins,
+        memory_limit=config.data.memory_limit,
+        device=trainer.strategy.root_device,
+        precision=trainer.precision_plugin,
+        gradient_clip_val=trainer.gradient_clip_val,
+        simulate_ddp=trainer.world_size > 1,
+        max_batch_size=caps,
+        progress=trainer.is_global_zero and is_on(config, "enable_progress_bar"),
+    )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        profile = speech_oomptimizer.profile(
-            build,
-            bins,
-            memory_limit=config.data.memory_limit,
-            device=trainer.strategy.root_device,
-            precision=trainer.precision_plugin,
-            gradient_clip_val=trainer.gradient_clip_val,
-            simulate_ddp=trainer.world_size > 1,
-            max_batch_size=caps,
-            progress=trainer.is_global_zero and is_on(config, "enable_progress_bar"),
-        )
+        yield
     except DoesNotFitError as error:
         raise FinetuneError(
             f"{error.reason} A bucket is [seconds, target length]. Raise data.memory_limit, leave "
@@ -106,13 +187,6 @@ def _measure(trainer: Trainer, plan: Plan) -> Profile:
         if isinstance(error.__cause__, FinetuneError):
             raise error.__cause__ from None
         raise FinetuneError(f"data.batch_size=auto has failed. {error}") from error
-    sizes = profile.bucket_batch_size
-    capped = sum(size == cap for size, cap in zip(sizes, caps, strict=True))
-    log.info(
-        "Batches have up to %d to %d clips. Memory sets the size in %d of the %d buckets.",
-        *(min(sizes), max(sizes), len(sizes) - capped, len(sizes)),
-    )
-    return profile
 
 
 def _inputs_and_outputs(lengths: Lengths, mode: Mode) -> tuple[list[float], list[int]]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from speech_finetune.model.unity import UnitY
+
 _REAL_LAYERS = 2
 
 
@@ -17,23 +19,25 @@ def room_for(count: int) -> Tensor:
 
 
 class Ballast:
-    """Cuts a stack to two layers. Between them it holds what the others would keep for backward."""
+    """Cuts a stack to two layers. Between them it holds what the others would keep for backward,
+    and from the backward pass on, their gradients.
+    """
 
     def __init__(self, layers: nn.ModuleList) -> None:
         self.layer, self.count = layers[0], len(layers) - _REAL_LAYERS
         del layers[_REAL_LAYERS:]
+        self.gradients: Tensor | None = None
         self._forward, self.layer.forward = self.layer.forward, self._measured
 
     def _measured(self, *args: Any, **kwargs: Any) -> Any:
         with _Survivors() as survivors:
             seqs = self._forward(*args, **kwargs)
         kept = sum(storage.nbytes() for storage in survivors.storages.values())
-        return _Holding.apply(seqs, self.count * kept)  # type: ignore[no-untyped-call]
+        return _Holding.apply(seqs, self.count * kept, self)  # type: ignore[no-untyped-call]
 
 
-def cut_to_ballast(model: nn.Module) -> list[Ballast]:
-    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
-    return [Ballast(stack) for stack in stacks if len(stack) > _REAL_LAYERS]
+def cut_to_ballast(model: UnitY) -> list[Ballast]:
+    return [Ballast(stack) for stack in model.stacks() if len(stack) > _REAL_LAYERS]
 
 
 class _Survivors(TorchDispatchMode):
@@ -54,10 +58,15 @@ class _Survivors(TorchDispatchMode):
 
 class _Holding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, seqs: Tensor, count: int) -> Tensor:
-        ctx.save_for_backward(room_for(count))
+    def forward(ctx: Any, seqs: Tensor, count: int, ballast: Ballast) -> Tensor:
+        ctx.activations, ctx.ballast = room_for(count), ballast
         return seqs.view_as(seqs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        del ctx.activations
+        ballast = ctx.ballast
+        if ballast.gradients is None:
+            each = sum(p.nbytes for p in ballast.layer.parameters() if p.requires_grad)
+            ballast.gradients = room_for(ballast.count * each)
+        return gradient, None, None

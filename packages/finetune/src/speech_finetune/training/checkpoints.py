@@ -158,6 +158,7 @@ class Checkpoints(Callback):
         if self._is_on and self._saved_step != trainer.global_step:
             # Resuming keeps the figures up to its step, so they must be on the disk first.
             on_first_rank(trainer, lambda: self._history.write(self._folder.metrics))
+            self._module.pause()
             trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
             writer = cast(AtomicCheckpointIO, trainer.strategy.checkpoint_io)
             on_first_rank(trainer, writer.raise_failure)

@@ -24,7 +24,7 @@ class ModelConfig:
     text_positions: str | None = None
     freeze: list[str] = field(default_factory=list)
     activation_checkpointing: bool | None = None
-    compile: bool = False
+    compile: bool | None = None
 
 
 @dataclass
@@ -86,6 +86,7 @@ class RunConfig:
     patience: int = 3
     checkpoint_minutes: float = 30.0
     telemetry: bool = True
+    fast: bool | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -93,6 +94,12 @@ class RunConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: dict[str, Any] = field(default_factory=dict)
     """Arguments of Lightning's `Trainer`, as speech-precision reads them."""
+
+    @property
+    def asks_for_checkpointing(self) -> bool:
+        """Whether to use activation checkpointing where no rehearsal finds out what fits."""
+        asked = self.model.activation_checkpointing
+        return bool(self.lora.rank) if asked is None else asked
 
 
 MAX_BATCH_FRAMES = 7000
@@ -117,8 +124,6 @@ def fill_dependent_defaults(config: RunConfig, given: Collection[str]) -> None:
     """`given` has the keys that the user has set."""
     if config.data.fixed_batch_size and config.data.max_batch_frames is None:
         config.data.max_batch_frames = MAX_BATCH_FRAMES
-    if config.model.activation_checkpointing is None:
-        config.model.activation_checkpointing = bool(config.lora.rank)
     if config.lora.rank and "optim.lr" not in given:
         config.optim.lr = _LORA_RATE
     for key, value in _WITH_PRETRAINED_ENCODER.items():

@@ -1,7 +1,8 @@
 """The loss and the optimizer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -9,36 +10,49 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import GradClipAlgorithmType, move_data_to_device
 from lightning.pytorch.utilities.types import LRSchedulerTypeUnion, OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from speech_finetune.data.batch import Batch, unit_targets
+from speech_finetune.data.fixed_batch import FixedBatch
 from speech_finetune.data.made_up import made_up_example
 from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.evaluation.losses import LossTotals, loss_sums, loss_sums_from
 from speech_finetune.model.recomputing import batch_norms, statistics_spared, wrap_layer
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.config import RunConfig
+from speech_finetune.training.fast.frozen_weights import cast_frozen_projections
+from speech_finetune.training.fast.step import FastStep
 from speech_finetune.training.freezing import Needs, trained_path
 from speech_finetune.training.frozen_outputs import FrozenOutputs
+from speech_finetune.training.host_copy import HostCopy
 from speech_finetune.training.mup import trained_groups
 from speech_finetune.training.schedule import build_schedule
 from speech_finetune.training.skipping import Skipping, has_scaler
 from speech_precision import MegatronO2Precision, make_optimizer
 
+_NORM_EPSILON = 1e-6
+"""As in torch's clipping."""
+
 
 class FinetuneModule(LightningModule):
     """Holds only the parts that the mode runs, so the others take no room on the device."""
 
-    def __init__(self, model: UnitY, config: RunConfig, needs: Needs | None = None) -> None:
+    def __init__(
+        self, model: UnitY, config: RunConfig, needs: Needs | None = None, *, fast: bool = False
+    ) -> None:
+        """With `fast`, batches must be packed for the fast path."""
         super().__init__()
         self.model, self._frozen = trained_path(model, config, needs or Needs())
         self.config = config
-        if config.model.activation_checkpointing or config.model.compile:
+        self.fast = FastStep(self.model, config) if fast else None
+        if not fast and (config.asks_for_checkpointing or config.model.compile):
             for layer in self.model.layers():
-                checkpointing = bool(config.model.activation_checkpointing)
-                wrap_layer(layer, checkpointing=checkpointing, compiled=config.model.compile)
+                forward = type(layer).forward
+                compiled = torch.compile(forward, dynamic=True) if config.model.compile else None
+                wrap_layer(layer, compiled, checkpointing=config.asks_for_checkpointing)
         self.train()
-        self.skipping = Skipping(self.model)
+        self.skipping = Skipping(self.model, fast=fast)
         self.training_outputs: FrozenOutputs | None = None
         self.evaluation_outputs: FrozenOutputs | None = None
         self.evaluation = LossTotals()
@@ -48,6 +62,8 @@ class FinetuneModule(LightningModule):
         self.learning_rate = 0.0
         self.grad_norm = torch.zeros(())
         """Of the latest update, before clipping."""
+        self._owed_step: tuple[LRSchedulerTypeUnion, HostCopy] | None = None
+        """A step of the schedule, which is due if its update turns out to have been finite."""
 
     def train(self, mode: bool = True) -> "FinetuneModule":
         super().train(mode)
@@ -75,8 +91,10 @@ class FinetuneModule(LightningModule):
             )
         return super().load_state_dict(state_dict, strict=False)
 
-    def forward(self, batch: Batch, frozen: FrozenOutputs | None) -> Tensor:
+    def forward(self, batch: Batch | FixedBatch, frozen: FrozenOutputs | None) -> Tensor:
         """The summed losses of text, units and durations."""
+        if isinstance(batch, FixedBatch):
+            return cast(FastStep, self.fast)(batch)
         mode = self.config.mode
         lacks_units = mode.trains_units and batch.units is None
         if lacks_units:  # Every rank must run the same layers.
@@ -94,12 +112,13 @@ class FinetuneModule(LightningModule):
     def training_step(self, batch: Batch) -> Tensor:
         draw = batch.draw
         if draw.is_filler:
-            with statistics_spared(self.model):
-                return 0.0 * torch.sum(self(batch, self.training_outputs))
+            # The fast path's filler is empty, and so leaves the statistics alone by itself.
+            with nullcontext() if self.fast else statistics_spared(self.model):
+                return 0.0 * torch.sum(self(batch.fixed or batch, self.training_outputs))
         # Seeding each batch lets a resumed run draw the same dropout.
         torch.manual_seed(draw.seed)
         self.skipping.before_batch()
-        sums = self(batch, self.training_outputs)
+        sums = self(batch.fixed or batch, self.training_outputs)
         terms = zip(sums, self.config.optim.loss_weights, draw.update_tokens, strict=True)
         text, units, durations = (one * weight / max(1, count) for one, weight, count in terms)
         loss = self.skipping.watch(text + units + durations, batch.places)
@@ -116,7 +135,14 @@ class FinetuneModule(LightningModule):
     def on_train_end(self) -> None:
         self.skipping.report(self.trainer)
 
+    def pause(self) -> None:
+        """Bring the schedule up to date, and free the CUDA graph's memory until the next batch."""
+        self._take_owed_step()
+        if self.fast:
+            self.fast.graph = None
+
     def on_validation_start(self) -> None:
+        self.pause()
         self.evaluation = LossTotals()
         if self.trainer.world_size > 1:
             # The first rank's statistics are those that get saved.
@@ -125,10 +151,17 @@ class FinetuneModule(LightningModule):
                     dist.broadcast(buffer, 0)
 
     def validation_step(self, batch: Batch) -> None:
-        self.evaluation.add(batch, self(batch, self.evaluation_outputs))
+        self.evaluation.add(batch, self(batch.fixed or batch, self.evaluation_outputs))
+
+    def cast_frozen_weights(self) -> None:
+        """Only under LoRA, since other runs save them. FSDP2 needs one dtype in a layer."""
+        if self.fast and self.config.lora.rank and not isinstance(self, FSDPModule):
+            with self.trainer.precision_plugin.forward_context():
+                cast_frozen_projections(self.model, self.trainer.strategy.root_device.type)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optim = self.config.optim
+        self.cast_frozen_weights()
         is_o2 = isinstance(self.trainer.precision_plugin, MegatronO2Precision)
         optimizer = make_optimizer(
             trained_groups(self.model, self.config),
@@ -153,9 +186,14 @@ class FinetuneModule(LightningModule):
         parameters = [p for group in groups for p in group["params"] if p.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         self.grad_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        self._take_owed_step()
         self.learning_rate = groups[0]["lr"]
         if gradient_clip_val and gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif gradient_clip_val and self.fast:
+            # The optimizer divides the gradients by this as it reads them.
+            divisor = (self.grad_norm.float() + _NORM_EPSILON) / gradient_clip_val
+            vars(optimizer)["grad_scale"] = divisor.clamp(min=1)
         elif gradient_clip_val:
             nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.grad_norm)
         loss, count = self.skipping.judge(self.trainer, optimizer, self.grad_norm)
@@ -164,5 +202,15 @@ class FinetuneModule(LightningModule):
 
     def lr_scheduler_step(self, scheduler: LRSchedulerTypeUnion, metric: Any | None) -> None:
         # A scaler skips its first updates, which would use up the warm-up.
-        if not has_scaler(self.trainer) or self.grad_norm.isfinite():
+        if not has_scaler(self.trainer):
             super().lr_scheduler_step(scheduler, metric)
+            return
+        self._owed_step = scheduler, HostCopy(self.grad_norm.isfinite())
+        if not self.fast:  # There the answer is read once the device has its next batch.
+            self._take_owed_step()
+
+    def _take_owed_step(self) -> None:
+        if self._owed_step:
+            (scheduler, was_finite), self._owed_step = self._owed_step, None
+            if was_finite.read():
+                super().lr_scheduler_step(scheduler, None)

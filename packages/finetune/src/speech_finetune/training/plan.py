@@ -15,6 +15,8 @@ from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.data.check import check_rows, require_mode, require_units
 from speech_finetune.data.corpus import Corpus
 from speech_finetune.data.example import Examples, Rows
+from speech_finetune.data.filling import Budget
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.data.formats.splits import TRAINING, VALIDATION
 from speech_finetune.data.manifest import read_manifest
 from speech_finetune.data.sampler import Portion
@@ -61,6 +63,14 @@ class Plan:
         speech, text = any(one.clips for one in corpora), any(one.texts for one in corpora)
         return Needs(speech, text, new_rows=bool(self.source.additions))
 
+    def budget(self, rows: int) -> Budget:
+        """Return what to fill the training batches to, if they have up to `rows` examples."""
+        return Budget.of(self.examples.lengths, rows, self.config.data.max_batch_frames)
+
+    def packer(self, budget: Budget) -> Packer:
+        """Return what packs this run's batches to `budget`, for the fast path."""
+        return Packer(budget, speech=self.needs.speech, texts=self.needs.text)
+
     def fixed(self, world_size: int) -> dict[str, Any]:
         """What a resumed run must share with its start. Files may move, so content counts."""
         config = self.config
@@ -69,13 +79,13 @@ class Plan:
             for section in ("model", "lora", "optim", "spec_augment")
             for name, value in asdict(getattr(config, section)).items()
         }
-        del settings["model.compile"]
+        del settings["model.compile"], settings["model.activation_checkpointing"]
         architecture = self.source.architecture
         # The stored profile holds only for these.
         profiled = {
             "data.memory_limit": config.data.memory_limit and parse_bytes(config.data.memory_limit),
             "trainer.precision": config.trainer["precision"],
-            "model.activation_checkpointing": settings.pop("model.activation_checkpointing"),
+            "model.activation_checkpointing": config.asks_for_checkpointing,
         }
         return {
             "mode": config.mode.value,

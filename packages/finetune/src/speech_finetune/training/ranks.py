@@ -18,6 +18,14 @@ def _host_group(world: object) -> Any:
     return dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None
 
 
+def start_ranks(trainer: Trainer) -> None:
+    """Start the other processes before Lightning would. A second call does nothing."""
+    if trainer.world_size > 1 and not dist.is_initialized():
+        if trainer.strategy.launcher:
+            trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
+        trainer.strategy.setup_environment()
+
+
 def gather(trainer: Trainer, value: Value) -> list[Value]:
     """Each rank's `value`."""
     values = [value] * trainer.world_size

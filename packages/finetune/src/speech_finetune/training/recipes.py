@@ -4,24 +4,30 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from speech_finetune.checkpoint import scratch
 from speech_finetune.checkpoint.assembly import empty_model
 from speech_finetune.checkpoint.store import architecture_of
 from speech_finetune.data.check import longest_clip, require_mode
+from speech_finetune.data.example import Lengths
+from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.data.filling import Budget
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
 from speech_finetune.progress import progress_bar
 from speech_finetune.training.as_on_gpu import GpuLikeModule
+from speech_finetune.training.auto_batches import USUAL_BATCH, checkpointing_if_needed
 from speech_finetune.training.config import RunConfig
 from speech_finetune.training.settings import READY_CONFIGS, read_settings
 from speech_oomptimizer import DoesNotFitError, OomptimizerError, parse_bytes, profile
 from speech_precision import resolve_trainer_cfg
 
-USUAL_BATCH = 5
 _LARGEST_BATCH = 1024
 _NO_LIMIT = 1 << 50
-_TEXT_IDS_PER_SECOND, _UNITS_PER_SECOND, _MARKS = 3.5, 50, 3
+_TEXT_IDS_PER_SECOND, _UNITS_PER_SECOND, _CHARS_PER_ID, _MARKS = 3.5, 50, 4, 3
 
 
 @dataclass(frozen=True)
@@ -62,20 +68,39 @@ def _estimate(
     name: str, architecture: Architecture, config: RunConfig, seconds: float, limit: int
 ) -> Estimate:
     precision = config.trainer["precision"]
-    rate = _UNITS_PER_SECOND if config.mode.trains_units else _TEXT_IDS_PER_SECOND
-    dry_run = partial(
-        profile,
-        GpuLikeModule(empty_model(replace(architecture, mup_base_dim=None)), config),
-        [[seconds, round(seconds * rate) + _MARKS]],
-        precision=resolve_trainer_cfg({"precision": precision}).get("plugins", [precision])[0],
-        device="cuda",
-        dry_run=True,
-        progress=False,
-    )
-    [peak] = dry_run(memory_limit=_NO_LIMIT, max_batch_size=USUAL_BATCH).peak_bytes or [0]
-    size = 0
-    with suppress(DoesNotFitError):
-        [size] = dry_run(memory_limit=limit, max_batch_size=_LARGEST_BATCH).bucket_batch_size
-    parts = ["LoRA" if config.lora.rank else "all weights", precision]
-    parts += ["activation checkpointing"] * bool(config.model.activation_checkpointing)
-    return Estimate(name, ", ".join(parts), peak, size)
+    lengths = _equal_clips(architecture, config.mode, seconds)
+    is_text = config.mode is Mode.TEXT_TO_TEXT
+
+    def packer_for(rows: int) -> Packer:
+        return Packer(Budget.of(lengths, rows, None), speech=not is_text, texts=is_text)
+
+    def find(config: RunConfig) -> Estimate:
+        model = empty_model(replace(architecture, mup_base_dim=None))
+        module = GpuLikeModule(model, config, packer_for)
+        dry_run = partial(
+            profile,
+            module,
+            [[seconds, _MARKS]],
+            precision=resolve_trainer_cfg({"precision": precision}).get("plugins", [precision])[0],
+            device="cuda",
+            dry_run=True,
+            progress=False,
+        )
+        size = 0
+        with suppress(DoesNotFitError):
+            [size] = dry_run(memory_limit=limit, max_batch_size=_LARGEST_BATCH).bucket_batch_size
+        module.accumulates = False
+        [peak] = dry_run(memory_limit=_NO_LIMIT, max_batch_size=USUAL_BATCH).peak_bytes or [0]
+        parts = ["LoRA" if config.lora.rank else "all weights", precision]
+        parts += ["activation checkpointing"] * bool(config.model.activation_checkpointing)
+        return Estimate(name, ", ".join(parts), peak, size)
+
+    return checkpointing_if_needed(config, find, lambda found: found.batch_size, USUAL_BATCH)
+
+
+def _equal_clips(architecture: Architecture, mode: Mode, seconds: float) -> Lengths:
+    text = round(seconds * _TEXT_IDS_PER_SECOND) + _MARKS
+    units = (round(seconds * _UNITS_PER_SECOND) + _MARKS) * mode.trains_units
+    chars = _CHARS_PER_ID * text * (mode.trains_units and architecture.version == "v2")
+    sizes = round(seconds * FRAMES_PER_SECOND), text, units, chars
+    return Lengths(*(np.full(_LARGEST_BATCH, size, np.int32) for size in sizes))

@@ -27,6 +27,8 @@ from speech_finetune.training.config import (
     default_config,
     is_on,
 )
+from speech_finetune.training.fast.choice import takes_fast_path
+from speech_finetune.training.fast.rehearsal import Rehearsal
 from speech_finetune.training.heap import Trimming
 from speech_finetune.training.history import History
 from speech_finetune.training.loaders import Loaders
@@ -93,21 +95,28 @@ def _train(
 ) -> TrainResult:
     config = plan.config
     is_continued = folder.is_continued
+    budget = folder.stored_budget() if is_continued else None
+    fast = takes_fast_path(trainer, plan, has_sorted_batches=is_continued and not budget)
+    if not fast:
+        config.model.activation_checkpointing = config.asks_for_checkpointing
     profile = None
     if not config.data.fixed_batch_size:
-        profile = _stored_profile(folder) if is_continued else measure_profile(trainer, plan)
+        profile = _stored_profile(folder) if is_continued else measure_profile(trainer, plan, fast)
+    if fast and not budget:
+        rows = profile.bucket_batch_size[0] if profile else int(config.data.batch_size)
+        budget = plan.budget(rows)
     torch.manual_seed(config.seed)
     model = starting_model(plan.source)
-    module = FinetuneModule(model, config, plan.needs)
-    if trainer.strategy.root_device.type == "cpu":
+    module = FinetuneModule(model, config, plan.needs, fast=fast)
+    if trainer.strategy.root_device.type == "cpu" and not fast:
         Trimming().watch(module.model.layers())
-    loaders = Loaders(trainer, plan, profile, module)
+    loaders = Loaders(trainer, plan, profile, budget, module)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
 
     # Only now that the new run is sure to start may an old one be removed.
     if trainer.is_global_zero:
         if not is_continued:
-            folder.start_afresh(plan.fixed(trainer.world_size), trainer.world_size)
+            folder.start_afresh(plan.fixed(trainer.world_size), trainer.world_size, budget)
             if profile:
                 profile.save(folder.profile)
             plan.warn_of_little_room(folder.path)
@@ -132,6 +141,8 @@ def _train(
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if config.telemetry:
         callbacks.insert(0, telemetry)
+    if loaders.packer:
+        callbacks.insert(0, Rehearsal(trainer, module, loaders.packer))
     callbacks.append(recorder)
     if trainer.is_global_zero and is_on(config, "enable_progress_bar"):
         callbacks.append(ProgressBar(history))

@@ -1,10 +1,12 @@
 """The `--out` folder. docs/formats.md describes it."""
 
 import os
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from speech_finetune.checkpoint import adapter, folder
+from speech_finetune.data.filling import Budget
 from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.files import (
     read_json,
@@ -16,6 +18,7 @@ from speech_finetune.files import (
 
 FORMAT_VERSION = 1
 BATCHES_IN_UPDATE = "trainer.accumulate_grad_batches times the processes"
+_BUDGET = "batch_budget"
 
 
 class RunFolder:
@@ -97,7 +100,21 @@ class RunFolder:
                 + f"\nRestore them, or start anew from --model {self.path} with another --out."
             )
 
-    def start_afresh(self, fixed: dict[str, Any], processes: int) -> None:
+    def stored_budget(self) -> Budget | None:
+        """Return what the run's batches are filled to, or None if they are sorted by length."""
+        sizes = read_json(self._record).get(_BUDGET)
+        if sizes is None:
+            return None
+        names = {field.name for field in fields(Budget)}
+        is_whole = isinstance(sizes, dict) and sizes.keys() == names
+        if not is_whole or not all(type(size) is int and size >= 0 for size in sizes.values()):
+            raise FinetuneError(
+                f"{self._record}: {_BUDGET} is damaged. Restore the file, or start anew from "
+                f"--model {self.path} with another --out."
+            )
+        return Budget(**sizes)
+
+    def start_afresh(self, fixed: dict[str, Any], processes: int, budget: Budget | None) -> None:
         """Remove an earlier run's files, and no others."""
         self.check()  # Another run may have come since the first check.
         try:
@@ -110,7 +127,7 @@ class RunFolder:
                 f"{self.path}: cannot be written ({error.strerror}). Choose another --out."
             ) from error
         record = {"format_version": FORMAT_VERSION, "processes": processes, "fixed": fixed}
-        write_json(self._record, record)
+        write_json(self._record, record | ({_BUDGET: asdict(budget)} if budget else {}))
 
     def _entries(self) -> list[Path]:
         """The record comes last, since it is what marks the others as ours."""

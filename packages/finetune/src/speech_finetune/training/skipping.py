@@ -33,7 +33,9 @@ class _Update(NamedTuple):
 class Skipping:
     """On a GPU the device does the skipping, and the host learns of it one update later."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, fast: bool = False) -> None:
+        """Without `fast`, only torch's AdamW is left to skip by itself."""
+        self._fast = fast
         self._norms = [norm for norm in batch_norms(model) if norm.training]
         self._statistics: list[Tensor] | None = None
         self._batches: list[tuple[Tensor, Places]] = []
@@ -57,9 +59,9 @@ class Skipping:
             # A scaler expects its gradients to overflow, and skips those updates by itself.
             total = trainer.strategy.reduce(loss.clone(), reduce_op="sum")
             is_faulty = ~torch.as_tensor(total).isfinite()
-        elif type(optimizer) is AdamW:
+        elif self._fast or type(optimizer) is AdamW:
             vars(optimizer)["found_inf"] = is_faulty.float()  # The fused step reads this.
-        elif is_faulty:  # The others have no such switch, so here the host must wait.
+        elif is_faulty:  # Here the host must wait.
             optimizer.zero_grad()
         for buffer, before in zip(self._buffers(), self._statistics or [], strict=False):
             torch.where(is_faulty, before, buffer, out=buffer)

@@ -12,6 +12,7 @@ from speech_finetune.checkpoint.store import architecture_of
 from speech_finetune.data.batch import Batch, collate
 from speech_finetune.data.check import require_mode
 from speech_finetune.data.features import FRAMES_PER_SECOND
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.data.made_up import made_up_example
 from speech_finetune.data.sampler import Draw
 from speech_finetune.model.architecture import FBANK_BINS, FRAMES_PER_POSITION
@@ -43,7 +44,8 @@ class _NeverSkipping(Skipping):
 
 class WorstCaseModule(FinetuneModule):
     """A bucket's input is in seconds. Its output counts units if the mode trains them, and
-    otherwise text ids.
+    otherwise text ids. With `packer_for`, which gives the packer for a number of rows, it takes the
+    fast path, and the bucket does not matter.
     """
 
     def __init__(
@@ -52,8 +54,10 @@ class WorstCaseModule(FinetuneModule):
         config: RunConfig,
         text_length: TextLength = usual_text_length,
         needs: Needs | None = None,
+        packer_for: Callable[[int], Packer] | None = None,
     ) -> None:
-        super().__init__(model, config, needs)
+        super().__init__(model, config, needs, fast=packer_for is not None)
+        self._packer_for = packer_for
         self.skipping = _NeverSkipping(self.model)
         self._text_length = text_length
 
@@ -82,6 +86,8 @@ class WorstCaseModule(FinetuneModule):
             made_up_example(self.model.architecture, frames, *sizes, is_text=is_text)
         ] * rows
         draw = Draw([0] * rows, update_tokens=(1, 1, 1), seed=0)
+        if self._packer_for:
+            return collate(examples[:1], [], draw)._replace(fixed=self._packer_for(rows).pack())
         if is_text:
             return collate(examples, [], draw)
         batch = collate(examples, [torch.empty(0, FBANK_BINS)] * rows, draw)

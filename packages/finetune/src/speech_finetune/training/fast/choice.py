@@ -1,0 +1,73 @@
+"""Whether a run takes the fast path."""
+
+import logging
+from contextlib import nullcontext
+
+import torch
+from lightning.pytorch import Trainer
+
+from speech_finetune.errors import FinetuneError, first_line
+from speech_finetune.model.architecture import Architecture
+from speech_finetune.model.kernels.attention import WIDEST_HEAD
+from speech_finetune.training.fast.self_check import kernels_agree
+from speech_finetune.training.plan import Plan
+from speech_finetune.training.ranks import gather, start_ranks
+
+log = logging.getLogger(__name__)
+
+_OLDEST_GPU = 8, 0
+"""Ampere, the first with bfloat16, and the oldest that Triton supports."""
+
+
+def takes_fast_path(trainer: Trainer, plan: Plan, *, has_sorted_batches: bool) -> bool:
+    """Decide for all ranks alike. If something is in the way on a GPU, say what.
+
+    Args:
+        trainer: Its device and its precision count.
+        plan: Its `config.fast` is the user's wish. If that is true, an obstacle is an error.
+        has_sorted_batches: Whether the run goes on from a start on the plain path.
+    """
+    asked = plan.config.fast
+    if asked is False or (asked is None and trainer.strategy.root_device.type != "cuda"):
+        return False
+    start_ranks(trainer)
+    own: str | None = "this run began on the plain path, whose batches are sorted by length"
+    if not has_sorted_batches:
+        own = _obstacle(trainer, plan)
+    obstacle = next(filter(None, gather(trainer, own)), None)
+    if obstacle and asked:
+        raise FinetuneError(
+            f"fast is true, but {obstacle}. Leave fast out, to take the plain path."
+        )
+    if obstacle:
+        log.warning("Training takes the plain path, which is slower, since %s.", obstacle)
+    return obstacle is None
+
+
+def _obstacle(trainer: Trainer, plan: Plan) -> str | None:
+    device, architecture = trainer.strategy.root_device, plan.source.architecture
+    is_gpu = device.type == "cuda"
+    if is_gpu and torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return f"the {torch.cuda.get_device_name(device)} is too old for bfloat16 and Triton"
+    if plan.config.trainer.get("sync_batchnorm") and architecture.version == "v1":
+        return "trainer.sync_batchnorm is set"
+    if _widest_head(architecture) > WIDEST_HEAD:
+        return f"the model has attention heads wider than {WIDEST_HEAD}"
+    try:
+        with torch.cuda.device(device) if is_gpu else nullcontext():
+            agrees = kernels_agree(architecture, device, _dtype_of(str(trainer.precision)))
+    except Exception as error:  # Triton's own, a missing C compiler's, or the driver's.
+        needs = "Triton needs a C compiler and Python's headers" if is_gpu else "it needs a GPU"
+        return f"its kernels cannot run here ({first_line(error)}; {needs})"
+    return None if agrees else "its kernels give other results than torch's on this device"
+
+
+def _widest_head(architecture: Architecture) -> int:
+    heads = [count for name, count in vars(architecture).items() if name.endswith("_heads")]
+    return architecture.model_dim // int(min(heads))
+
+
+def _dtype_of(precision: str) -> torch.dtype:
+    if precision.startswith("32"):
+        return torch.float32
+    return torch.bfloat16 if precision.startswith("bf16") else torch.float16
