@@ -113,6 +113,31 @@ def test_a_model_follows_float32_and_resumes_exactly(flash, precision, tmp_path)
     assert_identical(run(1, 2, path)[1], wanted)
 
 
+@pytest.mark.parametrize("algorithm", ["adamw", "adam"])
+def test_the_device_skips_and_unscales_an_update_by_itself(flash, algorithm):
+    """Against flashoptim's own step, with tensors of several sizes, alignments and dtypes."""
+    dtype = torch.float16 if flash.device == "cpu" else torch.bfloat16
+    results = []
+    for on_device in False, True:
+        torch.manual_seed(0)
+        module = nn.ParameterList([torch.randn(size) for size in (7, 64, 9216, 33)])
+        module.to(flash.device, dtype)[3].data = module[3].data.float()
+        build = flash.builder("fp16-flash", algorithm=algorithm, lr=0.01, weight_decay=0.1)
+        optimizer = build(module.parameters())
+        for is_finite in True, False, True:
+            for weight in module:
+                weight.grad = torch.randn_like(weight) * (1 if is_finite else torch.nan)
+                weight.grad *= 4 if on_device else 1
+            if on_device:
+                optimizer.found_inf = torch.tensor(float(not is_finite), device=flash.device)
+                optimizer.grad_scale = torch.tensor(4.0, device=flash.device)
+            if on_device or is_finite:
+                optimizer.step()
+        results.append(float32_state_dict(module, optimizer))
+        assert [int(state["step"]) for state in optimizer.state.values()] == [2] * 4
+    torch.testing.assert_close(*results, atol=1e-5, rtol=0)
+
+
 def test_an_exported_weight_rounds_to_the_models(flash):
     """Or a resumed run would pair a correction with the neighbour of its weight."""
     module = nn.ParameterList([torch.tensor([1 + 2**-7] * 2)]).to(flash.device, torch.bfloat16)

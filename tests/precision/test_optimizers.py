@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import pickle
 
@@ -149,3 +150,11 @@ def test_a_later_format_is_refused():
     optimizer = make_optimizer(weights().parameters())
     with pytest.raises(PrecisionError, match="Upgrade"):
         optimizer.load_state_dict(optimizer.state_dict() | {"format_version": 2})
+
+
+def test_master_weights_show_what_lightning_looks_for_without_running_code():
+    """That is how Python 3.12 checks a protocol."""
+    optimizer = make_optimizer([torch.ones(1, dtype=torch.bfloat16)], backend="torch")
+    for name in "param_groups", "state", "defaults":
+        assert inspect.getattr_static(optimizer, name)
+        assert getattr(optimizer, name) is getattr(optimizer.optimizer, name)

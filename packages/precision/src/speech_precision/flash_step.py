@@ -91,7 +91,7 @@ def adam_step(
     for weight, gradient, state in trained:
         if not (weight.is_contiguous() and gradient.is_contiguous()):
             raise RuntimeError("flashoptim needs contiguous weights and gradients.")
-        state["step"] = state["step"].to(weight.device)
+        state["step"] = state["step"].to(weight.device, torch.int64)  # Loading makes it a float.
         steps.append(state["step"])
         first, second, correction = state["exp_avg"], state["exp_avg_sq"], state.get("error_bits")
         tensors = gradient, first.quantized, first.scales, second.quantized, second.scales, weight

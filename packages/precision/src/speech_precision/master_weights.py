@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -46,8 +47,13 @@ class MasterWeights(Optimizer):
             state = optimizer.state.get(parameter, {})
             state |= {k: v.float() for k, v in state.items() if _is_half(v)}
 
+    # From Python 3.12 on, Lightning's check for these does not go through `__getattr__`.
+    param_groups: Any = property(attrgetter("optimizer.param_groups"))
+    state: Any = property(attrgetter("optimizer.state"))
+    defaults: Any = property(attrgetter("optimizer.defaults"))
+
     def __getattr__(self, name: str) -> Any:
-        """`param_groups`, `state`, `defaults` and the hooks are those of the inner optimizer."""
+        """The hooks, and all else, are those of the inner optimizer."""
         if name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
