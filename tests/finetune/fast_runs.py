@@ -1,17 +1,48 @@
 """Runs on the fast path, and the same batches on the plain path."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
+import torch
 
+from speech_finetune.checkpoint.folder import save_folder
+from speech_finetune.checkpoint.store import open_model
+from speech_finetune.model.unity import UnitY
 from speech_finetune.training import run
 from speech_finetune.training.fast import cuda_graph
 
 from replaying import CpuCapturer
-from support import load, metric, train
+from support import card, load, metric, row, train, write_noise
 
 NO_CHANCE = {"model.dropout": 0.0, "spec_augment.enabled": False}
+
+
+def write_small_model(folder, version, seed=0):
+    """The interpreter's time goes by heads and layers, so this has few."""
+    source = open_model(str(card(version)))
+    sizes = {name: 1 for name in vars(source.architecture) if name.endswith(("_heads", "_layers"))}
+    sizes |= {"speech_layers": 2, "speech_conv_kernel_size": 3}
+    source = replace(source, architecture=replace(source.architecture, **sizes))
+    torch.manual_seed(seed)
+    save_folder(folder, UnitY(source.architecture), source, {})
+
+
+def short_rows(folder):
+    """Five clips that both versions can learn speech from. One has no units."""
+    vocabulary, rows = open_model(str(card("v2"))).vocabulary, []
+    for number, text in enumerate(["ami", "mon ami", "la", "mon", "la casa"]):
+        ids = vocabulary.text.encode_target(text, "fra")
+        durations = [
+            1 + n % 2 for n in range(len(vocabulary.chars.spell(ids, vocabulary.text).ids))
+        ]
+        units = [(number + n) % 7 for n in range(sum(durations))]
+        spoken = {"units": units, "durations": durations} if number != 2 else {}
+        rows.append(
+            row(write_noise(folder / f"{number}.wav", 0.25 + 0.07 * number), text, **spoken)
+        )
+    return rows
 
 
 def train_fast(out, device, settings=None, **options):

@@ -5,5 +5,8 @@ import sys
 
 from speech_finetune.cli.main import main
 
+from interpreter import mend_interpreter
+
+mend_interpreter()
 for words in json.loads(sys.argv[1]):
     print("exit", main(words), flush=True)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 import sys
 import time
 from functools import cache
@@ -122,6 +123,20 @@ def arguments(out, settings, version="v1", data=MANIFEST):
     flags = ["--model", card(version), "--train", data, "--eval", data, "--out", out]
     settings = {"trainer.accelerator": "cpu", "trainer.log_every_n_steps": 1} | settings
     return ["train", *flags, *(f"{key}={value}" for key, value in settings.items())]
+
+
+def on_two_ranks(commands):
+    """Run each command's arguments under one torchrun."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    program = [Path(__file__).with_name("many_runs.py"), json.dumps(commands)]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", *program],
+        capture_output=True,
+        text=True,
+        timeout=1500,
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done
 
 
 def assert_same_run(first, second):

@@ -59,5 +59,5 @@ def test_limits_that_cannot_be_met_are_explained():
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_ranks_run_on_nccl(strategy):
     ranks = Distributed(nproc_per_node=min(2, torch.cuda.device_count()), strategy=strategy)
-    result = profile(BUILD, device="cuda", memory_limit="1GiB", distributed=ranks)
+    result = profile(BUILD, [5], device="cuda", memory_limit="1GiB", distributed=ranks)
     assert 0.7 < result.peak_bytes[0] / result.budget_bytes <= 1

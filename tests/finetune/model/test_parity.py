@@ -11,6 +11,8 @@ from speech_finetune.checkpoint.store import load_model, open_model
 from speech_finetune.data.audio import load_audio
 from speech_finetune.data.batch import pad_features
 from speech_finetune.data.features import filterbank
+from speech_finetune.model.attention import Attention
+from speech_finetune.model.fixed_layout import FixedLayout
 from speech_finetune.model.packing import Packed
 from speech_finetune.vocab.chars import Spelling
 
@@ -24,6 +26,7 @@ from support import (
     encode_padded,
     expected,
     expected_tensors,
+    load,
     reference_rows,
     write_manifest,
 )
@@ -35,6 +38,12 @@ GROUPS = pytest.mark.parametrize("group", [[0], [1], [2], [3], [0, 1, 2, 3]], id
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def operators_of_a_gpu(monkeypatch):
+    """A CPU's own way to attend is checked against these in test_attention.py."""
+    monkeypatch.setattr(Attention, "tiles_on_cpu", False)
 
 
 @pytest.fixture(
@@ -97,6 +106,45 @@ def test_activations_and_logits(model, group):
         chars = Packed([len(clip["char_ids"]) for clip in clips], states.device)
         check("log_durations", chars.pad(out.log_durations), chars)
         check(f"unit_logits_{kind}", out.layout.pad(t2u.final_proj(out.states)), out.layout)
+
+
+def test_the_fast_paths_kernels_give_metas_activations_and_logits(version, device):
+    model = load(card(version)).to(device)
+    tensors, clips = expected_tensors(version), expected(version)["clips"]
+
+    def laid_out(rows):
+        seqs, lengths = torch.cat(rows), [len(row) for row in rows]
+        seqs = torch.cat([seqs, torch.zeros_like(seqs[:5])]).to(device)
+        return seqs, FixedLayout(torch.tensor(lengths, device=device), len(seqs), max(lengths))
+
+    def of_all_clips(field):
+        return laid_out([torch.tensor(clip[field]) for clip in clips])[0]
+
+    def inputs(field):
+        return laid_out([torch.tensor(clip[field][:-1]) for clip in clips])
+
+    def check(name, seqs):
+        wanted = torch.cat([tensors[f"clip{index}.{name}"] for index in range(4)])
+        assert_close(seqs[: len(wanted)].cpu(), wanted)
+
+    fbanks = (tensors[f"clip{index}.fbank"] for index in range(4))
+    seqs, layout = laid_out([one[: len(one) // 2 * 2].reshape(-1, 160) for one in fbanks])
+    encoded = model.speech_encoder(*model.speech_encoder_frontend(seqs, layout))
+    check("encoder_output", encoded[0])
+    ids, layout = inputs("text_ids")
+    states, t2u = model.decode_text(ids, layout, *encoded), model.t2u_model
+    check("text_logits", model.final_proj(states))
+    if version == "v1":
+        check("unit_logits", t2u.final_proj(t2u(states, layout, *inputs("unit_ids"))))
+        return
+    char_ids, durations = of_all_clips("char_ids"), of_all_clips("given_durations")
+    encoded = t2u.encoder(states, layout)
+    chars, layout = layout.stretch(encoded, of_all_clips("chars_per_token"), len(char_ids))
+    chars, log_durations = t2u.decoder_frontend.spell(chars, layout, char_ids)
+    check("log_durations", log_durations)
+    units, layout = layout.stretch(chars, durations, int(durations.sum()) + 5)
+    units = t2u.decoder(t2u.decoder_frontend.place_units(units, layout), layout)
+    check("unit_logits_given", t2u.final_proj(units))
 
 
 def test_conformer_and_text_path(model):

@@ -217,5 +217,8 @@ def test_the_host_never_waits_for_the_gpu_in_an_update(mode):
     module, batch = on_clip_zero("v1", mode)
     settings = {"logger": False, "enable_checkpointing": False, "gradient_clip_val": 1.0}
     trainer = Trainer(accelerator="cuda", devices=1, max_epochs=1, callbacks=Strict(), **settings)
-    trainer.fit(module, loader([batch] * 4))
+    try:
+        trainer.fit(module, loader([batch] * 4))
+    finally:  # Or a failure here would fail the tests that follow too.
+        torch.cuda.set_sync_debug_mode("default")
     assert trainer.global_step == 4

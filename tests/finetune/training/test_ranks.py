@@ -1,13 +1,10 @@
 """Two processes, against one that accumulates the same batches."""
 
-import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -24,6 +21,7 @@ from support import (
     card,
     load,
     metric,
+    on_two_ranks,
     rows_with_durations,
     stop_after_step,
     train,
@@ -78,12 +76,7 @@ def two(data):
         begun = COMMON | ONE | CASES["plain"][1] | {"trainer.max_steps": 3}
         train(folder / f"{strategy}-grown", begun, model=card("v2"), data=data)
         add(f"{strategy}-grown", "v2", settings | ONE, "--resume")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    program = [Path(__file__).with_name("many_runs.py"), json.dumps(runs)]
-    done = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", *program], capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr[-5000:]
+    done = on_two_ranks(runs)
     (folder / "stderr").write_text(done.stderr)
     assert done.stdout.count("Trained for") == len(runs) - 2, "once each, but for the wild runs"
     return folder

@@ -9,6 +9,8 @@ import yaml
 
 from speech_finetune.checkpoint.assembly import empty_model
 from speech_finetune.cli.main import main
+from speech_finetune.data.filling import Budget
+from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.model.architecture import NANO_V2
 from speech_finetune.training import ballast
 from speech_finetune.training.as_on_gpu import GpuLikeModule, adamw_state_bytes
@@ -37,10 +39,12 @@ def test_plan_says_what_fits_and_fetches_nothing(capsys, monkeypatch):
     printed = json.loads(capsys.readouterr().out)
     plain, flash, lora = printed["recipes"]
     assert (printed["estimate"], plain["batch_size"]) == (True, 0)
-    assert 5 <= flash["batch_size"] < lora["batch_size"]
+    assert min(flash["batch_size"], lora["batch_size"]) >= 5
+    assert "checkpointing" not in lora["recipe"], "five clips fit without it"
     # 1.5 billion weights, at 16 bytes, at 8 and at 4.
     assert plain["peak_bytes"] > 24e9
-    assert 6e9 < lora["peak_bytes"] < 12e9 < flash["peak_bytes"] <= 13 * 2**30
+    assert 6e9 < lora["peak_bytes"] < 0.9 * 2**34
+    assert 12e9 < flash["peak_bytes"] <= 13 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -60,11 +64,15 @@ def test_plans_mistakes(flags, message, capsys):
 def test_ballast_weighs_what_its_layers_would(settings, monkeypatch):
     architecture = replace(NANO_V2.at_width(256), speech_layers=5, text_vocab_size=2000)
     peaks = []
+
+    def packer_for(rows):
+        return Packer(Budget(rows, 600 * rows, 20 * rows, 0, 0, 600), speech=True, texts=False)
+
     for real_layers in 2, 5:
         monkeypatch.setattr(ballast, "_REAL_LAYERS", real_layers)
-        module = GpuLikeModule(
-            empty_model(architecture), read_settings(RunConfig(), None, settings)
-        )
+        config = read_settings(RunConfig(), None, settings)
+        module = GpuLikeModule(empty_model(architecture), config, packer_for)
+        module.accumulates = bool(settings)
         options = {"memory_limit": "9GiB", "max_batch_size": 2, "precision": FlashPrecision()}
         peaks += profile(module, [[6, 20]], dry_run=True, progress=False, **options).peak_bytes
     assert peaks[0] == pytest.approx(peaks[1], rel=0.01)

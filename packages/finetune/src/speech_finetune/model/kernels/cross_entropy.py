@@ -34,7 +34,8 @@ def cross_entropy(
     """
     classes = len(weight)
     aligned = classes - classes % _ALIGNMENT
-    parts = [slice(*ends) for ends in ((0, aligned), (aligned, classes)) if ends[0] < ends[1]]
+    # The few last classes come first, so that the states' gradient is rounded as good as once.
+    parts = [slice(*ends) for ends in ((aligned, classes), (0, aligned)) if ends[0] < ends[1]]
     chunks = -(-len(states) * classes // _LOGITS_IN_CHUNK)
     rows = -(-len(states) // chunks)
     room = states.new_empty(rows, classes + -classes % _ALIGNMENT)

@@ -109,11 +109,12 @@ class Rehearsal(Callback):
         try:
             self._run_passes()
         except TorchDynamoException as error:
+            cause = first_line(getattr(error, "inner_exception", error))
             if self._is_sharded:
                 raise FinetuneError(
-                    f"The layers cannot be compiled ({first_line(error)}). Set model.compile=false."
+                    f"The layers cannot be compiled ({cause}). Set model.compile=false."
                 ) from error
-            log.warning("The layers run uncompiled, since compiling failed: %s.", first_line(error))
+            log.warning("The layers run uncompiled, since compiling failed: %s.", cause)
             self._is_compiled = False
             return self._rehearse(share)
         if self._capturer:
