@@ -23,6 +23,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/retro_mutransfer"
 NARROW = "trainer.accelerator=cpu", "model.hidden_size=64", "model.ffn_hidden_size=256"
 
 
+@pytest.mark.slow
 def test_one_file_makes_the_shapes_and_trains_a_model_that_uses_its_neighbours(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "retro", ignore=shutil.ignore_patterns("run"))
     # Importing either of these would now fail.

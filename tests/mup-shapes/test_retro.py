@@ -49,6 +49,7 @@ def test_no_output_sees_a_future_token_or_chunk(length):
     ],
     ids=["muP", "standard", "wrong attention scale"],
 )
+@pytest.mark.slow
 def test_the_coordinate_check(flags, first_offender, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(EXAMPLE)
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -80,6 +80,7 @@ def test_half_precision_weights_agree_too():
     [(1, 1000, 8), (6, 1000, 8), (200, 512), (0, 100, 8), (1, 4000, 8), (6, 2000, 8)],
     ids=["one", "several", "deep", "empty", "one too large to run", "several too large to run"],
 )
+@pytest.mark.matrix
 def test_products_in_half_precision_agree(shape):
     def attend(model, audio):
         keys = torch.ones(shape, dtype=model.dtype)

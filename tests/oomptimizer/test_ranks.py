@@ -75,6 +75,7 @@ def free_port():
 
 
 @pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="needs torch 2.6")
+@pytest.mark.slow
 def test_fsdp2_gives_each_rank_half_of_the_weights():
     def peak(depth, distributed=None):
         build = partial(Small, width=512, depth=depth)
@@ -97,6 +98,7 @@ def test_under_torchrun_the_needier_rank_sets_the_answer_which_is_printed_once(t
     assert [(probe["status"], probe["rank"]) for probe in probes] == [("ok", 1)] * 3
 
 
+@pytest.mark.slow
 def test_a_rank_that_runs_out_of_memory_gives_a_smaller_batch_on_two_nodes(tmp_path):
     (fits,) = needier_rank_alone(tmp_path)
     flags = [
@@ -119,12 +121,14 @@ def test_a_rank_that_runs_out_of_memory_gives_a_smaller_batch_on_two_nodes(tmp_p
         ("hangs", 8, "did not answer within 8 seconds while probing"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_fails_gives_an_error(fate, seconds, complaint, tmp_path):
     with pytest.raises(OomptimizerError, match=complaint):
         on_two_ranks(tmp_path, fate=fate, seconds=seconds)
     assert json.loads((tmp_path / "log").read_text().splitlines()[-1])["status"] == "error"
 
 
+@pytest.mark.slow
 def test_the_ranks_end_with_a_killed_supervisor(tmp_path):
     supervisor = start(tmp_path, "--nproc-per-node=2", fate="hangs")
     while len(running_ranks(tmp_path)) < 2:

@@ -41,6 +41,7 @@ def launch(launcher, program, folder):
 
 
 @pytest.mark.parametrize("launcher", ["lightning", "torchrun", "slurm"])
+@pytest.mark.slow
 def test_two_ranks_are_summed_exactly(launcher, tmp_path):
     codes, printed = launch(launcher, "two_ranks", tmp_path)
     assert codes == {0}, printed

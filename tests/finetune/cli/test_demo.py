@@ -10,6 +10,7 @@ from speech_finetune.demo import corpus
 from support import metric
 
 
+@pytest.mark.slow
 def test_the_demo_learns_to_translate_new_phrases(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("demo-run").mkdir()

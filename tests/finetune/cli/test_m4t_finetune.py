@@ -34,6 +34,7 @@ def test_the_defaults_are_metas():
     assert metas.items() <= vars(parse_arguments(flags("a.pt"))).items()
 
 
+@pytest.mark.slow
 def test_a_job_script_under_torchrun(tmp_path):
     file, scripts = tmp_path / "new" / "tuned.pt", Path(sys.executable).parent
     more = "--model_name", card("v1"), "--device", "cpu", "--mode", "SPEECH_TO_SPEECH"

@@ -98,6 +98,7 @@ def playback(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["nano", "nano_v2"])
+@pytest.mark.slow
 def test_a_trained_model_is_understood(name, playback, whisper, tmp_path, capsys):
     vocoder, data = playback
     data = speech_finetune.prepare(name, data, tmp_path / "prepared.jsonl").manifest

@@ -219,6 +219,7 @@ def test_an_interrupted_command_goes_on_where_it_was(options, data, heard, tmp_p
     assert not list(tmp_path.glob("*.progress*"))
 
 
+@pytest.mark.slow
 def test_a_killed_process_loses_little_and_what_has_changed_is_made_anew(heard, tmp_path):
     clips = [shutil.copy(CLIPS[2], tmp_path / f"{number}.wav") for number in range(400)]
     data = write_manifest(tmp_path / "m.jsonl", [row(audio_local_path=str(clip)) for clip in clips])

@@ -65,6 +65,7 @@ def two_real_steps(name, mode, rows, frames, outputs):
         ("nano_v2", Mode.SPEECH_TO_SPEECH),
     ],
 )
+@pytest.mark.slow
 def test_unitys_answer_is_tight_and_the_dry_run_agrees(name, mode):
     build = partial(speech_finetune.profiling_module, name, mode.value)
     real, dry = (
@@ -92,6 +93,7 @@ def corpus(tmp_path_factory):
     return write_manifest(folder / "rows.jsonl", [*rows, row(clips[0], "ami " * 20)])
 
 
+@pytest.mark.slow
 def test_a_whole_epoch_stays_under_the_limit(corpus, tmp_path, monkeypatch):
     # The probes need torch's profiler, so the run that is watched takes its profile ready-made.
     epoch = AUTO | {"trainer.max_steps": -1, "trainer.max_epochs": 1, "mode": "SPEECH_TO_SPEECH"}
@@ -137,6 +139,7 @@ def test_too_little_memory_names_what_would_help_and_leaves_nothing(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_profile(corpus, tmp_path):
     flags = ["--model", card("v2"), "--train", corpus, "--eval", corpus, "--out", tmp_path]
     settings = AUTO | {"trainer.devices": 2, "trainer.accelerator": "cpu", "trainer.max_epochs": 1}

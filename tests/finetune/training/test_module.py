@@ -133,6 +133,7 @@ def spoilt(batch, line, value=float("nan")):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-flash", "fp16-flash", "16-mixed"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.matrix
 def test_an_update_that_is_not_finite_leaves_no_trace_and_names_its_rows(precision, value, caplog):
     states = []
     for is_spoilt in False, True:

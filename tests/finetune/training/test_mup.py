@@ -72,6 +72,7 @@ def checked(architecture, base_width, seeds=3):
 
 @pytest.mark.usefixtures("visible_logits")
 @pytest.mark.parametrize("architecture", [NANO, NANO_V2], ids=["v1", "v2"])
+@pytest.mark.slow
 def test_the_coordinate_check_passes_only_with_all_of_mup(architecture, monkeypatch):
     # v2 predicts a duration with a single output, which is too noisy to judge from three seeds.
     seeds = 6 if architecture.version == "v2" else 3

@@ -46,6 +46,7 @@ def in_float32(tmp_path_factory):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("version", "mode"), MODES)
+@pytest.mark.matrix
 def test_each_mode_follows_float32(version, mode, precision, in_float32, tmp_path):
     result = train(tmp_path, NO_CHANCE | settings_for(precision), model=card(version), mode=mode)
     reference = in_float32(version, mode)
@@ -84,6 +85,7 @@ def test_a_run_that_never_gains_keeps_the_starting_model_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16-flash", "fp16-flash"])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(precision, tmp_path):
     settings = settings_for(precision) | {"model.freeze": "speech_encoder.inner", "eval_steps": 2}
     train(tmp_path / "whole", settings | {"trainer.max_steps": 4})

@@ -102,6 +102,7 @@ def assert_alike(first, second, bound=1e-4):
 
 
 @pytest.mark.parametrize(("strategy", "case"), RUNS)
+@pytest.mark.slow
 def test_two_ranks_equal_one(strategy, case, two, one):
     out = two / f"{strategy}-{case}"
     assert_alike(out, one(case), 0.02 if case in ("float16", "flash") else 1e-4)
@@ -109,6 +110,7 @@ def test_two_ranks_equal_one(strategy, case, two, one):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.slow
 class TestEachStrategy:
     def test_one_process_resumes_from_two(self, strategy, two, one, data, tmp_path):
         out = shutil.copytree(two / f"{strategy}-half", tmp_path / "run")
@@ -143,6 +145,7 @@ class TestEachStrategy:
         assert f"Stopped after step {step}. Add --resume".encode() in messages
 
 
+@pytest.mark.slow
 def test_two_nodes_under_slurm(data, one, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

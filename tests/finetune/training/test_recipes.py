@@ -33,6 +33,15 @@ def test_a_ready_config_trains(name, tmp_path):
     assert (tmp_path / "profile.json").exists()
 
 
+def test_plan_for_a_model_from_scratch_leaves_lora_out(capsys):
+    words = ["plan", "--model", "nano_v2", "--mode", "speech_to_speech", "--seconds", "2"]
+    assert main([*words, "--memory", "1GiB", "--json"]) == 0
+    plain, flash = json.loads(capsys.readouterr().out)["recipes"]
+    assert 5 < plain["batch_size"] < flash["batch_size"]
+    assert plain["peak_bytes"] > flash["peak_bytes"]
+
+
+@pytest.mark.slow
 def test_plan_says_what_fits_and_fetches_nothing(capsys, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert main(["plan", "--model", "seamlessM4T_v2_large", "--memory", "16GiB", "--json"]) == 0

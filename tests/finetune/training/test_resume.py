@@ -32,6 +32,7 @@ SETTINGS = {"data.batch_size": 1, "optim.lr": 1e-3, "optim.warmup_steps": 3, "pa
 
 @pytest.mark.parametrize("stop", [1, 3, 4, 5])
 @pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.matrix
 def test_a_longer_limit_continues_exactly(stop, accumulation, tmp_path):
     settings = SETTINGS | {"eval_steps": 3, "trainer.accumulate_grad_batches": accumulation}
     train(tmp_path / "whole", settings | {"trainer.max_steps": 10})
@@ -70,6 +71,7 @@ def test_other_data_or_settings_cannot_resume(finished_run, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.slow
 def test_a_stopped_process_resumes_exactly(number, tmp_path):
     out, settings = tmp_path / "stopped", SETTINGS | {"eval_steps": 5}
     endless = settings | {"trainer.max_steps": 10_000}
@@ -93,6 +95,7 @@ def test_a_stopped_process_resumes_exactly(number, tmp_path):
 
 
 @pytest.mark.parametrize("file", ["checkpoint.ckpt", "model.safetensors"])
+@pytest.mark.slow
 def test_a_process_killed_while_saving_resumes_exactly(file, tmp_path):
     """The kernel kills it halfway through the file's third version."""
     out = tmp_path / "killed"
@@ -165,6 +168,7 @@ def test_frozen_weights_come_from_the_starting_model_which_may_not_change(tmp_pa
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("32-true", 1e-4), ("bf16-flash", 0.02)])
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_equal_one_that_accumulates(precision, bound, tmp_path):
     """With three clips, one rank runs out of batches; and only one clip has units."""
     rows = reference_rows()[:3]

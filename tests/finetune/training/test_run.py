@@ -57,6 +57,7 @@ def test_a_run_leaves_its_model_and_records(finished_run):
         ("v2", "SPEECH_TO_SPEECH", SPEECH | TEXT | {"t2u_model"}),
     ],
 )
+@pytest.mark.matrix
 def test_each_mode_trains_its_parts_and_saves_them_all(version, mode, parts, aligned, tmp_path):
     result = train(tmp_path, model=card(version), mode=mode, data=aligned)
     assert changed_parts(load(card(version)), load(tmp_path)) == parts
@@ -111,6 +112,7 @@ def test_spec_augment_acts_on_training_alone(tmp_path):
 @pytest.mark.parametrize(
     ("version", "mode"), [("v2", "SPEECH_TO_TEXT"), ("v1", "TEXT_TO_SPEECH")], ids=str
 )
+@pytest.mark.matrix
 def test_accumulating_equals_one_large_batch(version, mode, size, batches, tmp_path):
     split = {"data.batch_size": size, "trainer.accumulate_grad_batches": batches}
     train(tmp_path / "whole", NO_CHANCE, model=card(version), mode=mode)

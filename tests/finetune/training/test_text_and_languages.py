@@ -78,6 +78,7 @@ def test_text_to_text_is_learned_and_translated(tmp_path, capsys, monkeypatch):
     assert "text 1 has 2002 pieces, and the limit is 1024" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_rows_with_audio_and_rows_with_text_score_the_same_together_as_alone(tmp_path):
     data = write_manifest(tmp_path / "m.jsonl", without_audio(reference_rows(), 2))
     together, alone = (
@@ -151,6 +152,7 @@ for clip in sys.argv[2:]:
 
 
 @pytest.mark.parametrize(("version", "rank"), [("v1", 0), ("v2", 8)])
+@pytest.mark.slow
 def test_a_new_language_is_learned_exported_and_decoded_elsewhere(version, rank, ewe, tmp_path):
     settings = {"trainer.max_steps": 80, "eval_steps": 80, "optim.lr": 1e-2, "lora.rank": rank}
     settings |= {"model.dropout": 0, "spec_augment.enabled": False}
