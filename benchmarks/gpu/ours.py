@@ -1,0 +1,25 @@
+"""The real `train`: decoding audio, filterbanks, SpecAugment, clipping and telemetry included."""
+
+import logging
+
+from meter import Meter, read_job
+
+import speech_finetune
+from speech_finetune.training.module import FinetuneModule
+
+if __name__ == "__main__":
+    job = read_job()
+    meter = Meter(job)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("speech_finetune").setLevel(logging.INFO)
+    FinetuneModule.on_train_batch_end = lambda _, __, batch, ___: meter.after_step(batch.seconds)
+    settings = {
+        "trainer.accelerator": job.device,
+        "trainer.limit_val_batches": 0,
+        "trainer.enable_checkpointing": False,
+        "trainer.enable_progress_bar": False,
+    }
+    paths = (job.folder / name for name in ("model", f"{job.data}.jsonl", "eval.jsonl", "run"))
+    speech_finetune.train(
+        *paths, mode=job.mode, config=job.config, overrides=settings | job.settings, overwrite=True
+    )
