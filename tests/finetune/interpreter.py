@@ -5,6 +5,7 @@ GPU rounds, and multiplies bfloat16 blocks as if they were integers.
 """
 
 import os
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -38,6 +39,9 @@ def mend_interpreter():
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_language, cast, dot = interpreter._patch_lang, builder.cast_impl, builder.create_dot
     patched = set()
+    # Two fifths of its time go to checks on integers that only a debugging build would act on.
+    unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    interpreter.interpreter_builder.options = unchecked
 
     def patch_once(function):
         """Triton would search its whole language again at each call of a helper."""

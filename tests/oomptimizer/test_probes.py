@@ -236,6 +236,7 @@ def test_a_real_failure_to_allocate_is_bisected():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
+@pytest.mark.slow
 def test_a_probe_beyond_the_machines_memory_fails_and_is_not_killed():
     # In a new process, since a used one may hold enough free heap to need no more from Linux.
     script = Path(__file__).with_name("on_a_small_machine.py")

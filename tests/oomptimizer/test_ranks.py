@@ -90,6 +90,7 @@ def test_fsdp2_gives_each_rank_half_of_the_weights():
     assert 0.5 < (peak(36, ranks) - sharded) / (peak(36) - whole) < 0.54
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_needier_rank_sets_the_answer_which_is_printed_once(tmp_path):
     launcher = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     result = json.loads(output_of(start(tmp_path, "--probe-log-dir", tmp_path, launcher=launcher)))

@@ -1,4 +1,4 @@
-"""`hatch run test:automodel` runs these with the real nemo-automodel."""
+"""`hatch run test:alone` runs these with the real nemo-automodel."""
 
 import importlib.util
 import sys

@@ -64,6 +64,7 @@ def test_two_ranks_are_summed_exactly(launcher, tmp_path):
     assert len(spans(tmp_path, "checkpoint_save_sync")) == 3
 
 
+@pytest.mark.slow
 def test_faults_on_one_rank_or_on_all_hang_nothing(tmp_path):
     codes, printed = launch("torchrun", "faulty_ranks", tmp_path)
     assert codes == {0}, printed

@@ -71,6 +71,7 @@ def test_a_run_changes_only_the_projections_and_stores_little(mode, precision, p
     assert all(lora.is_adapter(name) or "batch_norm" in name for name in saved)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_can_be_used_and_resumes_exactly(tmp_path, monkeypatch):
     settings = LORA | {"trainer.max_steps": 6, "lora.dropout": 0.1}
     train(tmp_path / "whole", settings)

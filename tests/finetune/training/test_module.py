@@ -191,6 +191,7 @@ def test_activation_checkpointing_saves_memory_and_changes_nothing(version, mode
     assert held[1] < 0.5 * held[0]
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_gradients():
     gradients = []
     for is_on in False, True:

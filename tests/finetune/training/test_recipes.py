@@ -33,9 +33,10 @@ def test_a_ready_config_trains(name, tmp_path):
     assert (tmp_path / "profile.json").exists()
 
 
+@pytest.mark.slow
 def test_plan_for_a_model_from_scratch_leaves_lora_out(capsys):
     words = ["plan", "--model", "nano_v2", "--mode", "speech_to_speech", "--seconds", "2"]
-    assert main([*words, "--memory", "1GiB", "--json"]) == 0
+    assert main([*words, "--memory", "200MiB", "--json"]) == 0
     plain, flash = json.loads(capsys.readouterr().out)["recipes"]
     assert 5 < plain["batch_size"] < flash["batch_size"]
     assert plain["peak_bytes"] > flash["peak_bytes"]

@@ -132,6 +132,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     [{"eval_steps": 3}, {"eval_steps": 4}, {"trainer.check_val_every_n_epoch": 1}],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up(schedule, tmp_path, monkeypatch):
     out, settings = tmp_path / "stopped", SETTINGS | schedule | {"trainer.max_steps": 9}
     batches = []
