@@ -26,8 +26,8 @@ class Environment:
             (self.packages / "base.pth").write_text(f"{base.packages}\n")
 
     def install(self, *requirements):
-        command = [self._python, "-m", "pip", "install", "--quiet", self._torch, *requirements]
-        subprocess.run(command, check=True)
+        pip = [self._python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, self._torch, *requirements], check=True)
 
     def installed(self):
         listing = subprocess.check_output([self._python, "-m", "pip", "list", "--format=json"])

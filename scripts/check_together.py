@@ -12,7 +12,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def main():
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
-        for program, *arguments in ["pip", "install", "--quiet", ROOT], ["speech-finetune", "demo"]:
+        install = ["pip", "install", "--quiet", "--no-compile", ROOT]
+        for program, *arguments in install, ["speech-finetune", "demo"]:
             command = [Path(folder, "bin", program), *arguments]
             if status := subprocess.run(command, cwd=folder).returncode:
                 sys.exit(status)

@@ -1,7 +1,6 @@
 """Filling batches to one budget, so that they can all be padded to one shape at little cost."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +55,7 @@ def _rounded_up(count: float, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-def fill(lengths: Lengths, order: Sequence[int], budget: Budget) -> list[list[int]]:
+def fill(lengths: Lengths, order: NDArray[np.int64], budget: Budget) -> list[list[int]]:
     """Put each example of `order` into a batch, in nearly that order.
 
     A batch takes the next examples until about two places are left, and then the one or two of

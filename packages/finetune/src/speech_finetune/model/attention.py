@@ -74,7 +74,8 @@ class Attention(Seeded, SDPA):
             pairs = zip(q_layout.seq_lens, keys.seq_lens, strict=True)
             lengths = [length for pair in pairs for length in pair]
             seed = draw_seed() if self._rate else 0
-            return tiles.attend([q, k, v, *relative], lengths, self.causal, self._rate, seed)
+            tensors = [q, k, v, *relative]
+            return cast(Tensor, tiles.attend(tensors, lengths, self.causal, self._rate, seed))
         bias = _bias(q_layout.pad(relative[0]), relative[1]) if relative else None
         output = self._fused(q_layout.pad(q), keys.pad(k), keys.pad(v), keys.is_real, bias)
         return q_layout.pack(output)

@@ -79,7 +79,9 @@ class Convolution(nn.Module):
 class ConformerLayer(ConformerBlock):  # type: ignore[misc]
     """fairseq2's, but on the plain path it keeps less, by repeating cheap steps in backward."""
 
-    def forward(self, seqs: Tensor, layout: Layout, cache: AttentionBiasCache) -> Tensor:
+    def forward(  # type: ignore[override]
+        self, seqs: Tensor, layout: Layout, cache: AttentionBiasCache
+    ) -> Tensor:
         fed = _feed_forward(self.ffn1, self.ffn1_layer_norm, seqs, layout)
         seqs = seqs.add(_drop(self.ffn1_dropout, fed), alpha=0.5)
         seqs = self._forward_self_attn(seqs, layout, cache)

@@ -115,7 +115,8 @@ class Upsampler(nn.Module):
 
     def place_units(self, seqs: Tensor, layout: Layout) -> Tensor:
         """Add each unit's position to its state."""
-        return self.dropout(seqs + self.pos_emb_alpha * _table(self.unit_positions, seqs, layout))
+        placed = seqs + self.pos_emb_alpha * _table(self.unit_positions, seqs, layout)
+        return cast(Tensor, self.dropout(placed))
 
     def _rounded(self, log_durations: Tensor, layout: Packed) -> Counts:
         """A clip ends where the model's positions do."""

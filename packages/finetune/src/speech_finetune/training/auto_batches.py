@@ -99,8 +99,8 @@ def checkpointing_if_needed(
 
 def _measure_filled(trainer: Trainer, plan: Plan) -> Profile:
     lengths = plan.examples.lengths
-    seconds, outputs = map(fmean, _inputs_and_outputs(lengths, plan.config.mode))
-    bins = [[seconds, max(1, round(outputs))]]
+    seconds, outputs = _inputs_and_outputs(lengths, plan.config.mode)
+    bins = [[fmean(seconds), max(1, round(fmean(outputs)))]]
     [cap] = _caps(bins, plan, trainer.accumulate_grad_batches * trainer.world_size)
 
     def packer_for(rows: int) -> Packer:
