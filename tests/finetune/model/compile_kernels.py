@@ -1,6 +1,7 @@
 """Compiles each kernel for the compute capability that is given, which takes no GPU.
 
-The product's own code launches them, so the arguments are those of a real run.
+The product's own code launches them, so the arguments are those of a real run. A second
+argument, `all`, adds the other dtypes, widths and options.
 """
 
 import json
@@ -27,13 +28,17 @@ def only_compile(self, *arguments, **options):
     print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}), flush=True)
 
 
-def attention(dtype, width, kinds=(0, 1, 2)):
+def attention(dtype, width, kinds=range(3)):
     q = torch.zeros(64, 16, width, dtype=dtype, requires_grad=True)
     shaw, table = q.new_zeros(64, 16, 80), q.new_zeros(79, 16, width).requires_grad_()
     options = [
         {"relative": Relative(), "causal": True, "dropout": 0.1, "seed": SEED},
         {"relative": Relative(shaw, None, 64, 8)},
         {"relative": Relative(q, table)},
+        {"relative": Relative(), "dropout": 0.1, "seed": SEED},
+        {"relative": Relative()},
+        {"relative": Relative(), "causal": True},
+        {"relative": Relative(q, table.detach())},
     ]
     for kind in kinds:
         attend(q, q, q, LAYOUT, LAYOUT, **options[kind]).sum().backward()
@@ -44,7 +49,9 @@ def others(dtype):
     taps = torch.zeros(1024, 1, 31, requires_grad=True)
     seeded_dropout(depthwise_conv(seqs, taps, LAYOUT, 30), SEED, 0.1).sum().backward()
     states, table = torch.zeros(2, 8, dtype=dtype), torch.zeros(256102, 8, dtype=dtype)
-    cross_entropy(states, table, (True, True), labels=torch.tensor([1, 2]), spread=0.2)
+    for wanted, factor in (True, None), (True, torch.ones(())), (False, None):
+        labels = torch.tensor([1, 2])
+        cross_entropy(states, table, (wanted, wanted), factor, labels=labels, spread=0.2)
     weight = torch.zeros(4096, dtype=dtype)
     state = {"step": torch.tensor(0), "error_bits": torch.zeros(4096, dtype=torch.int16)}
     for name, kind in ("exp_avg", torch.int8), ("exp_avg_sq", torch.uint8):
@@ -66,9 +73,8 @@ if __name__ == "__main__":
     attention(torch.bfloat16, 64)
     if sys.argv[2:] == ["all"]:
         others(torch.float16)
-        attention(torch.float16, 64)
-        attention(torch.bfloat16, 128)
-        attention(torch.float32, 64)
-        attention(torch.float32, 8)
-        for dtype in torch.bfloat16, torch.float32:
-            attention(dtype, WIDEST_HEAD)
+        attention(torch.bfloat16, 64, range(3, 7))
+        for dtype, width in (torch.float16, 64), (torch.float32, 64), (torch.float32, 8):
+            attention(dtype, width)
+        for width in 16, WIDEST_HEAD:
+            attention(torch.bfloat16, width)

@@ -127,10 +127,12 @@ def test_batch_norm_leaves_the_padding_out():
         assert_close(ours.state_dict(), torchs.state_dict(), 1e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_and_fits_a_consumer_cards_shared_memory(capability):
-    program = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+@pytest.mark.parametrize(
+    "target",
+    ["80", "90", *(pytest.param(f"{sm} all", marks=pytest.mark.slow) for sm in (80, 90))],
+)
+def test_every_kernel_compiles_and_fits_a_consumer_cards_shared_memory(target):
+    program = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *target.split()]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     output = subprocess.run(program, env=environment, stdout=subprocess.PIPE, check=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]

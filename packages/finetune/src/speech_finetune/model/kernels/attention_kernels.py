@@ -64,7 +64,8 @@ def _scores(
     """(queries, keys), scaled for `exp2`, and minus infinity where the query cannot see the key."""
     i = tl.arange(0, B)
     queries, keys = q0 + i, k0 + i
-    scores = _dot(q, tl.trans(k))
+    scores = tl.zeros([B, B], tl.float32)
+    # This comes first, since for sm_90 Triton cannot compile a product that branches then use.
     if KIND == SHAW:
         rows = REL + ((q_start + queries) * H + tl.program_id(1)) * W
         exists = queries < q_count
@@ -75,6 +76,7 @@ def _scores(
         else:
             columns = tl.minimum(tl.maximum(keys[None, :] - queries[:, None], -LEFT), RIGHT) + LEFT
             scores += tl.load(rows[:, None] + columns, exists[:, None], 0.0).to(tl.float32)
+    scores += _dot(q, tl.trans(k))
     if KIND == XL:
         at, exists = _block(q_start, queries, q_count, H, D, PADDED_D)
         second = tl.load(REL + at, exists, 0.0)
