@@ -38,7 +38,7 @@ def mend_interpreter():
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_language, cast, dot = interpreter._patch_lang, builder.cast_impl, builder.create_dot
-    patched = set()
+    launch, patched = interpreter.GridExecutor.__call__, {}
     # Two fifths of its time go to checks on integers that only a debugging build would act on.
     unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     interpreter.interpreter_builder.options = unchecked
@@ -46,9 +46,15 @@ def mend_interpreter():
     def patch_once(function):
         """Triton would search its whole language again at each call of a helper."""
         if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch_language(function)
+            patched[function.__module__] = patch_language(function)
             tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        """From 3.6 on, Triton takes its patches back after each launch."""
+        if any(patched.values()):
+            patched.clear()
+        return launch(*arguments, **options)
 
     def as_float32(block):
         is_short = block.dtype.scalar == tl.bfloat16
@@ -60,4 +66,5 @@ def mend_interpreter():
         return cast(self, as_float32(block), dtype)
 
     interpreter._patch_lang, builder.cast_impl = patch_once, cast_and_round
+    interpreter.GridExecutor.__call__ = launch_afresh
     builder.create_dot = lambda self, a, b, *rest: dot(self, as_float32(a), as_float32(b), *rest)

@@ -180,11 +180,11 @@ def test_one_trace_serves_every_layer_and_every_batch(version, settings, small, 
     with torch.compiler.set_stance(force_backend=counter):
         for rows, share in ([0, 1, 2], 0), ([4], 0.5), ([], 1):
             compiled.fast.wrap_layers(compiled=True, share=share)
-            results = []
+            results, batch = [], case.batch(rows, fast=True)
             for module in compiled, eager:
                 torch.manual_seed(0)
                 with torch.autocast(device, torch.bfloat16):
-                    sums = module(case.batch(rows, fast=True), None)
+                    sums = module(batch, None)
                 results.append(passed_back(module, sums))
             torch.testing.assert_close(*results, atol=0.05, rtol=0.05)
     assert counter.frame_count == 1

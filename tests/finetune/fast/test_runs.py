@@ -110,6 +110,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_may_leave_the_fast_path(on, de
     settings = {"model.dropout": 0.1, "spec_augment.enabled": True, "trainer.precision": "16-mixed"}
     settings |= {"trainer.native_amp_init_scale": 2**18, "trainer.hysteresis": 1}
     settings |= {"trainer.limit_val_batches": 0, "trainer.max_steps": 7, "optim.warmup_steps": 9}
+    settings |= {"data.num_workers": 2}
     whole = on(train_fast, "whole", "v2", settings)
     rates = [*metric(whole, "learning_rate").values()]
     assert rates[0] == rates[1] < rates[-2] < rates[-1]
