@@ -12,7 +12,7 @@ from speech_finetune.checkpoint.assembly import empty_model
 from speech_finetune.model import attention
 from speech_finetune.model.architecture import MEDIUM, NANO, V2_LARGE
 from speech_finetune.training.config import RunConfig
-from speech_finetune.training.fast import choice, cuda_graph
+from speech_finetune.training.fast import choice, cuda_graph, self_check
 from speech_finetune.training.fast.compilation import is_worth_compiling
 from speech_finetune.training.fast.self_check import kernels_agree
 from speech_finetune.training.fast.step import FastStep
@@ -83,6 +83,15 @@ def test_the_self_check_notices_a_kernel_that_is_wrong(version, small, device, m
 
     monkeypatch.setattr(attention, "attend", without_positions)
     assert not kernels_agree(*check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [MEDIUM, V2_LARGE], ids=["v1", "v2"])
+def test_rounding_at_full_width_is_far_from_failing_the_self_check(
+    architecture, device, monkeypatch
+):
+    monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 3)
+    assert kernels_agree(architecture, torch.device(device), torch.bfloat16)
 
 
 def test_only_a_long_run_of_a_large_model_is_compiled():

@@ -169,7 +169,11 @@ def test_checkpointing_keeps_less_and_drops_the_same_values_again(small, device)
 
 @pytest.mark.parametrize(
     ("version", "settings"),
-    [("v2", {"lora.rank": 2, "model.dropout": 0.1}), pytest.param("v1", {}, marks=slow)],
+    [
+        ("v2", {"lora.rank": 2, "model.dropout": 0.1}),
+        pytest.param("v1", {}, marks=slow),
+        pytest.param("v2", {"mode": "TEXT_TO_SPEECH"}, marks=slow),
+    ],
     ids=str,
 )
 def test_one_trace_serves_every_layer_and_every_batch(version, settings, small, device):

@@ -14,6 +14,8 @@ from speech_finetune.progress import progress_bar
 _FEWEST_PARAMETERS = 50e6
 _LEAST_WORK = 2e15
 """Parameters times positions, over the run: about 650 batches of five clips for v2 large."""
+_MOST_TRACES = 64
+"""Of one kind of layer. Each run of a sweep in one process may bring its own shapes."""
 
 
 def is_worth_compiling(model: UnitY, positions: int, batches: float) -> bool:
@@ -40,7 +42,7 @@ def _repeated(model: UnitY) -> list[nn.ModuleList]:
 
 def _compiled(eager: Callable[..., Any], cache_tag: str) -> Callable[..., Any]:
     # Our shapes are aligned already, and Inductor would time each matrix product to find that out.
-    compiled = torch.compile(eager, dynamic=False, fullgraph=True, options={"shape_padding": False})
+    compiled = torch.compile(eager, dynamic=False, options={"shape_padding": False})
 
     def forward(layer: nn.Module, seqs: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # An evaluation's batches have many shapes.
@@ -49,7 +51,7 @@ def _compiled(eager: Callable[..., Any], cache_tag: str) -> Callable[..., Any]:
             seqs = seqs.detach().requires_grad_()  # Under LoRA, as in the layers that follow.
         # DDP overlaps its work between the layers, and need not split them.
         with (
-            torch._dynamo.config.patch(optimize_ddp=False),
+            torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=_MOST_TRACES),
             torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
         ):
             return compiled(layer, seqs, *args, **kwargs)

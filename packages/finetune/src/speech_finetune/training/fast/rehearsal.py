@@ -119,6 +119,7 @@ class Rehearsal(Callback):
             return self._rehearse(share)
         if self._capturer:
             self._module.zero_grad()
+            memory.forget_peak(self._device)  # Only what the graph holds will count.
             self._capture_if_possible(may_run_out=True)
         if self._step.graph or self._trainer.accumulate_grad_batches > 1:
             self._run_passes()  # As a replay, or beside the gradients of the first pass.

@@ -14,7 +14,7 @@ from speech_finetune.model.packing import Packed
 
 _LENGTHS, _PADDING = [75, 12], 9
 _TOLERANCE = 0.1
-"""Rounding to bfloat16 moves a gradient by a few percent, and a fault by about its own size."""
+"""Rounding to bfloat16 moves a gradient by up to a percent, and a fault by about its own size."""
 
 
 def kernels_agree(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> bool:
