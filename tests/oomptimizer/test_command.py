@@ -57,6 +57,14 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
+def test_the_config_is_neither_written_over_nor_dropped(run, capsys):
+    assert "c.yaml is the config" in run("--output", "./c.yaml", config="model: {}")
+    assert Path("c.yaml").read_text() == "model: {}"
+    with pytest.raises(SystemExit):
+        run("-c", "other.yaml", config="model: {}")
+    assert "given twice" in capsys.readouterr().err
+
+
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 

@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         own.set_defaults(run=command)
     add = subparsers.choices["check"].add_argument
-    add("--widths", type=widths, default=WIDTHS, help="default: 64,128,256,512")
+    add("--widths", type=widths, action="extend", help="default: 64,128,256,512")
     add("--width-key", metavar="KEY", help="the setting that --widths are values of")
     add("--loss", metavar="FUNCTION", help="from a model to a loss; default: its example_loss()")
     add("--optimizer", choices=ALGORITHMS, default="adam")
@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     # Settings may also follow a flag.
     arguments, late = parser.parse_known_args(argv)
+    arguments.widths = getattr(arguments, "widths", None) or WIDTHS
     if flags := [word for word in late if word.startswith("-")]:
         parser.error(f"there is no flag {flags[0]}")
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from speech_oomptimizer.ranks.layout import STRATEGIES
 
@@ -21,10 +22,25 @@ def _path(text: str) -> Path:
     return Path(text).expanduser() if text.startswith("~/") else Path(text)
 
 
+class _OneFile(argparse.Action):
+    """argparse itself would drop all but the last in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, path: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, path):
+            parser.error(f"{flag} is given twice. Join the two files into one.")
+        setattr(namespace, self.dest, path)
+
+
 def _add_profile_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("-m", "--module-name", metavar="pkg.module.Class", help="a LightningModule, or its factory")
-    add("-c", "--config-path", type=_path, metavar="YAML", help="its `model` section, or all of it")
+    add(
+        *("-c", "--config-path"),
+        type=_path,
+        action=_OneFile,
+        metavar="YAML",
+        help="its `model` section, or all of it",
+    )
     add("-n", "--pretrained-name", metavar="NAME", help="for the class's from_pretrained")
     add("-o", "--optimizer-name", metavar="NAME", help="from torch.optim, in place of its own")
 

@@ -37,6 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
         require_writable(arguments.output)
     if arguments.plot:
         plot.require_drawable(arguments.plot)
+    for flag in "output", "plot":
+        written, read = getattr(arguments, flag), arguments.config_path
+        if written and read and written.exists() and read.exists() and written.samefile(read):
+            raise OomptimizerError(f"--{flag}: {written} is the config. Name a new file.")
     config = read_config(arguments.config_path)
 
     def setting(key: str) -> Any:
