@@ -126,18 +126,21 @@ def covost_with_splits(folder):
     return put(folder / "covost_v2.en_fr.tsv", plain(rows), "clips"), {"split": "train"}
 
 
-def fleurs_table(path, texts):
-    rows = [[n, NAMES[n], "raw", text, "c |", 16000, "MALE"] for n, text in enumerate(texts)]
+def fleurs_table(path, raw, normalised):
+    pairs = enumerate(zip(raw, normalised, strict=True))
+    rows = [[n, NAMES[n], *texts, "c |", 16000, "MALE"] for n, texts in pairs]
     return put(path, plain(rows), "audio/dev")
 
 
 def fleurs(folder):
-    return fleurs_table(folder / "fr_fr" / "dev.tsv", TEXTS), {}
+    return fleurs_table(folder / "fr_fr" / "dev.tsv", ["Raw."] * 4, TEXTS), {}
 
 
 def fleurs_across_languages(folder):
-    fleurs(folder)
-    return fleurs_table(folder / "en_us" / "dev.tsv", SOURCES), {"tgt_lang": "fra"}
+    fleurs_table(folder / "fr_fr" / "dev.tsv", TEXTS, ["mon ami"] * 4)
+    return fleurs_table(folder / "en_us" / "dev.tsv", SOURCES, ["my friend"] * 4), {
+        "tgt_lang": "fra"
+    }
 
 
 def m4t_evaluate(folder):

@@ -21,6 +21,7 @@ from speech_finetune.evaluation.decoding import decode
 
 REFERENCE = Path(__file__).parent / "reference"
 SPEECH = REFERENCE / "speech"
+CASES = REFERENCE.with_name("cases")
 MANIFEST = REFERENCE / "manifest.json"
 CLIPS = sorted((REFERENCE / "audio").glob("*.wav"))
 COMMAND = [sys.executable, "-m", "speech_finetune"]

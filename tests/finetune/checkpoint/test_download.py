@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,19 +17,26 @@ from support import REFERENCE, assert_same_weights, card, changed_card, load
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         content = self.server.files.get(self.path)
-        self.send_response(404 if content is None else 200)
+        tag, first = hashlib.sha256(content or b"").hexdigest(), 0
+        if self.server.has_ranges and self.headers.get("If-Range") == tag:
+            first = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+        status = 404 if content is None else 206 if first else 200
+        self.send_response(self.server.errors.pop() if self.server.errors else status)
         self.send_header("X-Repo-Commit", "a" * 40)
         if content is None:
             self.send_header("X-Error-Code", "EntryNotFound")
         else:
-            self.send_header("ETag", hashlib.sha256(content).hexdigest())
-        self.send_header("Content-Length", str(len(content or b"")))
+            self.send_header("ETag", tag)
+        self.send_header("Content-Length", str(len(content or b"") - first))
         self.end_headers()
+        return first
 
     def do_GET(self):
-        self.do_HEAD()
         self.server.downloads.append(self.path)
-        self.wfile.write(self.server.files.get(self.path, b"")[: self.server.most_bytes])
+        self.server.starts.append(first := self.do_HEAD())
+        content = self.server.files.get(self.path, b"")[: self.server.last_byte]
+        with suppress(ConnectionError):
+            self.wfile.write(content[first:][: self.server.most_bytes])
 
     def log_message(self, *args):
         pass
@@ -38,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.downloads, server.most_bytes = {}, [], None
+        server.starts, server.errors, server.has_ranges, server.last_byte = [], [], True, None
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between retries.
         server.url = f"http://127.0.0.1:{server.server_port}"
         # What HF_ENDPOINT and HF_HOME would have set, had they been there at import.
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -96,16 +106,43 @@ def test_metas_names_fetch_metas_files(server, name, version, checkpoint):
     assert server.downloads[-1] == f"/facebook/{checkpoint}"
 
 
-def test_a_broken_download_is_not_kept_and_a_whole_one_is(server, tmp_path):
+@pytest.fixture
+def remote_card(server, tmp_path):
     server.files["/w.pt"] = (REFERENCE / "v1" / "fairseq2_keys.pt").read_bytes()
-    path = changed_card(tmp_path, "v1", checkpoint=f"{server.url}/w.pt")
-    server.most_bytes = 1000
-    with pytest.raises(FinetuneError, match=r"Cannot download .*w\.pt"):
-        load(path)
-    server.most_bytes = None
-    load(path)
+    return changed_card(tmp_path, "v1", checkpoint=f"{server.url}/w.pt")
+
+
+def test_a_download_goes_on_where_each_connection_broke(server, remote_card):
+    server.most_bytes, server.errors = 1 << 16, [503, 429]
+    load(remote_card)
+    assert server.starts == [0, 0, *range(0, len(server.files["/w.pt"]), 1 << 16)]
     unplug(server)
-    assert_same_weights(load(path), load(card("v1")))
+    assert_same_weights(load(remote_card), load(card("v1")))
+
+
+@pytest.mark.parametrize("change", [None, "the file", "no ranges"])
+def test_a_later_command_keeps_what_came_if_it_can(change, server, remote_card):
+    whole, server.last_byte = server.files["/w.pt"], 1 << 16
+    server.files["/w.pt"] = whole[::-1] if change == "the file" else whole
+    with pytest.raises(FinetuneError, match=r"Cannot download .*w\.pt"):
+        load(remote_card)
+    server.files["/w.pt"], server.last_byte, server.has_ranges = whole, None, change != "no ranges"
+    assert_same_weights(load(remote_card), load(card("v1")))
+    assert server.starts[-1] == (0 if change else 1 << 16)
+
+
+def test_a_missing_file_is_asked_for_once(server, remote_card):
+    server.files.clear()
+    with pytest.raises(FinetuneError, match="404"):
+        load(remote_card)
+    assert len(server.downloads) == 1
+
+
+def test_offline_means_offline_outside_the_hub_too(server, remote_card, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(FinetuneError, match="HF_HUB_OFFLINE is set"):
+        load(remote_card)
+    assert not server.downloads
 
 
 def test_a_file_address_is_read_in_place(tmp_path):
@@ -116,6 +153,5 @@ def test_a_file_address_is_read_in_place(tmp_path):
 @pytest.mark.parametrize("name", ["seamlessM4T_medium", "someone/tiny"])
 def test_no_connection_is_explained(server, name, monkeypatch):
     unplug(server)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the hub client's retries.
     with pytest.raises(FinetuneError, match=r"Cannot download .*Check the name, the connection"):
         open_model(name)

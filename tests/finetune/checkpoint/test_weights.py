@@ -1,8 +1,12 @@
 """Meta's layouts, `--weights`, and files that must be refused."""
 
 import argparse
+import enum
 import os
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -12,6 +16,7 @@ from speech_finetune import FinetuneError
 from speech_finetune.checkpoint import assembly
 from speech_finetune.checkpoint.folder import save_folder
 from speech_finetune.checkpoint.store import load_model, open_model
+from speech_finetune.checkpoint.tensors import read_tensors
 
 from support import REFERENCE, assert_close, assert_same_weights, card, changed_card, load
 
@@ -116,14 +121,52 @@ def test_half_precision_safetensors_load_as_float32(tmp_path):
     assert_close(dict(model.state_dict()), {key: t.float() for key, t in halves.items()}, 0)
 
 
-def test_fairseqs_settings_objects_are_passed_over(tmp_path):
+class Task(enum.Enum):
+    TRANSLATE = 1
+
+
+@dataclass
+class Structured:
+    task: Task = Task.TRANSLATE
+    sizes: list[int] = field(default_factory=lambda: [1, 2])
+
+
+class Settings(dict):
+    pass
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_whatever_else_a_checkpoint_holds_is_passed_over(is_zip, protocol, tmp_path):
+    class MakesFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
     content = {
+        "args": argparse.Namespace(lr=[1e-4], folder=tmp_path, kinds={1, 2}, mark=b"\xff"),
+        "cfg": [OmegaConf.create({"layers": [1, 2]}), OmegaConf.structured(Structured)],
         "model": stored("v1", "published_keys"),
-        "args": argparse.Namespace(lr=[1e-4]),
-        "cfg": OmegaConf.create({"model": {"layers": [1, 2]}, "task": None}),
+        "best": [np.float64(1.5), np.arange(6).reshape(2, 3), np.random.default_rng(0)],
+        "meters": [defaultdict(list, a=[1]), deque([1]), Settings(a=1), MakesFile()],
+        "optimizer": {"step": torch.nn.Parameter(torch.ones(3)), "kind": torch.float16},
     }
-    model = load_with_checkpoint(tmp_path, "v1", saved(tmp_path, content))
+    options = {"_use_new_zipfile_serialization": is_zip, "pickle_protocol": protocol}
+    model = load_with_checkpoint(tmp_path, "v1", saved(tmp_path, content, **options))
     assert_same_weights(model, load(card("v1")))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_tensors_of_every_kind_are_read_as_torch_reads_them(is_zip, tmp_path):
+    table = torch.arange(24.0).view(4, 6)
+    content = {"odd": torch.ones(3, dtype=torch.int8), "table": table, "view": table.T[1:, ::2]}
+    content |= {"none": torch.zeros(0, 3), "scalar": torch.tensor(7), "mask": table > 3}
+    content |= {"half": table.half(), "brain": table.bfloat16(), "double": table.double()}
+    path = saved(tmp_path, content, _use_new_zipfile_serialization=is_zip)
+    before, read = path.read_bytes(), read_tensors(path)
+    assert_close(read, content, 0)
+    read["table"].zero_()
+    assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

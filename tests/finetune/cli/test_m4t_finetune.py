@@ -1,3 +1,5 @@
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ import torch
 import yaml
 
 from speech_finetune.cli.m4t_finetune import main, parse_arguments
+from speech_finetune.training.module import FinetuneModule
 
 from support import (
     MANIFEST,
@@ -67,6 +70,46 @@ def test_a_card_is_found_by_its_name_and_a_second_run_replaces_the_first(tmp_pat
         1e-7,
         False,
     )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_earlier_result_stays_until_a_new_run_has_finished(tmp_path, monkeypatch):
+    file, run = tmp_path / "a.pt", tmp_path / "a.pt.run"
+    more = "--model_name", card("v1"), "--device", "cpu", "--max_epochs", 2
+    command = flags(file, *more, "--learning_rate", 1e-3, "--warmup_steps", 1)
+
+    def interrupted(*more):
+        with monkeypatch.context() as patch:
+            stop = lambda *_: signal.raise_signal(signal.SIGINT)  # noqa: E731
+            patch.setattr(FinetuneModule, "on_train_batch_start", stop)
+            with pytest.raises(SystemExit):
+                main([*command, *more])
+
+    interrupted()
+    assert not file.exists(), "the untrained model is no result"
+    assert main([*command, "--resume"]) == 0
+    (run / "model/README.md").write_text("mine")
+    before = contents(tmp_path)
+    interrupted("--seed", "5")
+    assert before.items() <= contents(tmp_path).items()
+
+    assert main([*command, "--seed", "5", "--resume"]) == 0
+    assert sorted(tmp_path.iterdir()) == [file, run]
+    assert file.read_bytes() != before[file]
+    assert yaml.safe_load((run / "config.yaml").read_text())["seed"] == 5
+    assert (run / "model/README.md").read_text() == "mine"
+    assert_same_weights(load(card("v1"), file), load(run))
+
+
+def test_the_base_checkpoint_is_not_saved_over(tmp_path, capsys):
+    base = Path(shutil.copy(REFERENCE / "v1/fairseq2_keys.pt", tmp_path))
+    mine = changed_card(tmp_path, "v1", checkpoint=str(base))
+    assert main(flags(base, "--model_name", mine, "--device", "cpu")) == 1
+    assert "one of this command's inputs" in capsys.readouterr().err
+    assert base.read_bytes() == (REFERENCE / "v1/fairseq2_keys.pt").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,14 @@ def test_every_channel_is_heard(tmp_path):
     np.testing.assert_allclose(load_audio(tmp_path / "a.wav", 30), channels[:, 4] / 6, atol=1e-4)
 
 
+@pytest.mark.parametrize(("gain", "noise"), [(-1, 0), (-1, 0.002), (-0.7, 0.05)])
+def test_channels_in_antiphase_give_the_louder_one(gain, noise, tmp_path):
+    hiss = np.random.default_rng(0).normal(0, noise, (16000, 2))
+    channels = (np.outer(tone(440, 16000), [1.01, gain]) + hiss).astype("float32")
+    soundfile.write(tmp_path / "a.wav", channels, 16000, "FLOAT")
+    np.testing.assert_array_equal(load_audio(tmp_path / "a.wav", 30), channels[:, 0])
+
+
 def test_what_16_khz_cannot_hold_is_removed_rather_than_folded(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(440, 48000) + tone(12000, 48000), 48000)
     samples = load_audio(tmp_path / "a.wav", 30)
@@ -41,8 +49,8 @@ def test_what_16_khz_cannot_hold_is_removed_rather_than_folded(tmp_path):
     [
         (np.zeros(16000), "silent"),
         (np.full(16000, 0.2), "silent"),
-        (np.stack([tone(440, 16000), -tone(440, 16000)], axis=1), "silent"),
-        (np.zeros(0), "too short"),
+        (np.append(tone(440, 16000), 3e38), "unreadable"),
+        (np.zeros(0), "empty"),
         (tone(440, 16000)[:300], "too short"),
         (np.tile(tone(440, 16000), 3), "too long"),
         (np.append(tone(440, 16000), np.nan), "unreadable"),

@@ -87,6 +87,17 @@ def test_training_and_evaluation_each_take_their_split(folder):
     assert [texts(use) for use in ("train", "dev", None)] == ["a", "b", "abc"]
 
 
+@pytest.mark.parametrize(
+    ("column", "texts"), [("raw_transcription", saved.TEXTS), ("transcription", ["mon ami"] * 4)]
+)
+def test_a_chosen_column_of_fleurs_is_taken_from_the_target_language(column, texts, tmp_path):
+    path, options = saved.fleurs_across_languages(tmp_path)
+    rows = read_manifest(
+        path, with_units=False, reading=Reading(columns={"text": column}, **options)
+    )
+    assert [(one.text, one.language) for one in rows] == [(text, "fra") for text in texts]
+
+
 def test_fleurs_is_never_taken_for_a_language_that_it_is_not_in(tmp_path):
     with pytest.raises(FinetuneError, match="transcripts in fr_fr, and no folder"):
         loss(saved.fleurs(tmp_path)[0], tgt_lang="spa")

@@ -91,7 +91,7 @@ def measure(tmp_path, monkeypatch):
     def measure(paths, max_seconds=30):
         opened.clear()
         found = measuring.measure_clips([(path, WHOLE) for path in paths], len(paths), max_seconds)
-        return [one if isinstance(one, int) else one[0] for one in found], sorted(opened)
+        return [one[0] for one in found], sorted(opened)
 
     return measure
 
@@ -114,7 +114,7 @@ def test_a_file_that_may_still_be_changing_is_not_remembered(measure, tmp_path, 
     assert measure(paths) == measure(paths) == ([198], ["a"])
 
 
-@pytest.mark.parametrize("obstacle", ["cache", "cache/audio-checks-1.sqlite"])
+@pytest.mark.parametrize("obstacle", ["cache", "cache/audio-checks-2.sqlite"])
 def test_a_cache_that_cannot_be_used_is_reported_and_done_without(
     obstacle, measure, tmp_path, caplog
 ):

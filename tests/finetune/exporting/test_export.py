@@ -51,7 +51,10 @@ def assert_same_logits(ours, theirs):
         ((ours.encode_text(ids, layout), layout), {"input_ids": ids}),
     ):
         states = ours.decode_text(ids, layout, *encoded)
-        assert_close(ours.final_proj(states), theirs(**inputs, decoder_input_ids=ids).logits)
+        logits = theirs(**inputs, decoder_input_ids=ids).logits
+        if theirs.config.pad_token_id == 1:
+            logits[..., [0, 1]] = logits[..., [1, 0]]
+        assert_close(ours.final_proj(states), logits)
     if ours.architecture.version == "v1":
         units = ours.t2u_model.final_proj(ours.t2u_model(states, layout, ids, layout))
         assert_close(units, theirs.t2u_model(inputs_embeds=states, decoder_input_ids=ids).logits)
@@ -75,7 +78,8 @@ def test_from_transformers_through_training_and_back(version, rank, tmp_path, ca
 
     own = in_transformers(base)[0]
     for key in "text_decoder_lang_to_code_id", "t2u_lang_code_to_id", "vocoder_lang_code_to_id":
-        assert getattr(theirs.generation_config, key) == getattr(own.generation_config, key)
+        listed = getattr(theirs.generation_config, key).items()
+        assert {k: v for k, v in listed if v is not None} == getattr(own.generation_config, key)
     if version == "v2":
         assert theirs.generation_config.char_to_id == own.generation_config.char_to_id
         differing = (
@@ -85,12 +89,12 @@ def test_from_transformers_through_training_and_back(version, rank, tmp_path, ca
     voice = torch.tensor([[1, 2, 3]]), torch.tensor([[0]]), torch.tensor([[0]])
     assert_close(theirs.vocoder(*voice), own.vocoder(*voice), 0)
 
-    given = {"audio": soundfile.read(CLIPS[1])[0], "sampling_rate": 16000, "return_tensors": "pt"}
+    given = {"audio": soundfile.read(CLIPS[0])[0], "sampling_rate": 16000, "return_tensors": "pt"}
     processors = map(transformers.AutoProcessor.from_pretrained, (folder, base))
     assert_close(*(dict(processor(**given)) for processor in processors), 0)
 
 
-def test_untied_tables_survive(version, tmp_path, caplog):
+def test_untied_tables_survive(version, tmp_path):
     weights = REFERENCE / version / "trainer_checkpoint.pt"
     ours = load(card(version), weights)
     assert not ours.architecture.tie_text_projection
@@ -99,26 +103,22 @@ def test_untied_tables_survive(version, tmp_path, caplog):
 
     donor = REFERENCE / version / "hf"
     folder = export(metas, tmp_path / "hf", format="transformers", vocoder=donor)
-    assert "its outputs will differ" in caplog.text
-    assert "model.text_positions=transformers" in caplog.text
     theirs, missing = in_transformers(folder)
     assert not missing
     assert_same_weights(load(folder), ours)
-    assert_same_logits(load(folder), theirs)
+    assert_same_logits(ours, theirs)
 
 
 @pytest.mark.parametrize("name", ["nano", "nano_v2"])
 def test_a_model_from_scratch_under_mup_keeps_its_outputs(name, tmp_path, caplog):
     settings = {"model.width": 32, "model.mup_base_width": 16}
-    model = train(tmp_path / "a", settings | THEIR_POSITIONS, model=name).model
+    model = train(tmp_path / "a", settings, model=name).model
     theirs, missing = in_transformers(export(model, tmp_path / "hf", format="transformers"))
     assert "has no vocoder" in caplog.text
-    assert "positions" not in caplog.text
     assert {key.partition(".")[0] for key in missing} == {"vocoder"}
     assert_same_logits(load(model), theirs)
 
     ours, metas = load(model), load(export(model, tmp_path / "meta", format="meta"))
-    assert "model.text_positions=meta" in caplog.text
     assert metas.architecture.mup_base_dim is None
     if name == "nano_v2":
         states, chars = torch.randn(3, 32), np.array([4, 5, 6])
@@ -130,9 +130,14 @@ def test_a_model_from_scratch_under_mup_keeps_its_outputs(name, tmp_path, caplog
 
 
 @pytest.mark.parametrize("origin", ["card.yaml", "hf"])
-def test_metas_layout_of_an_untrained_model_is_metas_own(version, origin, tmp_path):
+def test_metas_layout_of_an_untrained_model_is_metas_own(version, origin, tmp_path, capsys):
     out = tmp_path / "my model"
     flags = ["--model", str(REFERENCE / version / origin), "--format", "meta", "--out", str(out)]
+    if origin == "hf":
+        assert main(["export", *flags]) == 1
+        assert "model.text_positions=meta" in capsys.readouterr().err
+        assert not out.exists()
+        flags.append("--allow-other-outputs")
     assert main(["export", *flags]) == 0
     wanted = torch.load(REFERENCE / version / "fairseq2_keys.pt")
     assert_close(torch.load(out / "checkpoint.pt"), wanted, 0)
@@ -164,7 +169,8 @@ def test_new_languages_and_characters_survive(characters, tmp_path):
         theirs = transformers.AutoTokenizer.from_pretrained(folder, use_fast=is_fast)
         for text, language in ("ŋdi aɖe", "ewe"), ("the train", "fra"):
             ids = theirs(text_target=text, tgt_lang=language, padding=False).input_ids
-            assert ids == ours.encode_target(text, language)
+            # Under Meta's positions, <unk> has the id 0 there.
+            assert [index or 1 for index in ids] == ours.encode_target(text, language)
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -31,8 +31,8 @@ slow = pytest.mark.slow
 
 class Case:
     def __init__(self, model, data, device, settings):
-        config = read_settings(RunConfig(), None, {"model.dropout": 0.0} | settings)
-        self.plan = make_plan(config, Inputs(str(model), None, [data], data, Reading()))
+        config = read_settings(RunConfig(), [], {"model.dropout": 0.0} | settings)
+        self.plan = make_plan(config, Inputs(str(model), None, [data], [data], Reading()))
         self.device = device
 
     def module(self, *, fast):

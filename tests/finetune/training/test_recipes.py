@@ -80,7 +80,7 @@ def test_ballast_weighs_what_its_layers_would(settings, monkeypatch):
 
     for real_layers in 2, 5:
         monkeypatch.setattr(ballast, "_REAL_LAYERS", real_layers)
-        config = read_settings(RunConfig(), None, settings)
+        config = read_settings(RunConfig(), [], settings)
         module = GpuLikeModule(empty_model(architecture), config, packer_for)
         module.accumulates = bool(settings)
         options = {"memory_limit": "9GiB", "max_batch_size": 2, "precision": FlashPrecision()}

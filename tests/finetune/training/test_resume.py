@@ -164,7 +164,7 @@ def test_frozen_weights_come_from_the_starting_model_which_may_not_change(tmp_pa
     train(out := tmp_path / "run", mode="TEXT_TO_SPEECH")
     saved = torch.load(out / "checkpoint.ckpt", weights_only=True)["state_dict"]
     assert not any(name.endswith("proj.weight") and "t2u" not in name for name in saved)
-    with pytest.raises(FinetuneError, match="other frozen weights"):
+    with pytest.raises(FinetuneError, match="started from other weights"):
         train(out, {"trainer.max_steps": 3}, mode="TEXT_TO_SPEECH", model=other, resume=True)
 
 

@@ -11,7 +11,7 @@ from speech_finetune.training.settings import KEYS, as_plain_values, read_settin
 
 
 def read(overrides=(), file=None, mode=None):
-    return read_settings(RunConfig(), file, overrides, mode)
+    return read_settings(RunConfig(), [file] if file else [], overrides, mode)
 
 
 def test_overrides_win_over_the_file_and_the_file_over_the_defaults(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speech_finetune._startup import quick_imports
+from speech_finetune.defaults import BATCH_SIZE, BEAM_SIZE
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import user_path
 from speech_finetune.modes import mode_named
@@ -17,15 +18,14 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 
-BATCH_SIZE = 8
-BEAM_SIZE = 5
 EXPORT_FORMATS = ("transformers", "meta")
 
 
 def prepare(
     model: PathLike,
-    data: PathLike,
+    data: Paths,
     out: PathLike,
     *,
     extractor: PathLike | None = None,
@@ -45,6 +45,7 @@ def prepare(
 ) -> Prepared:
     """Copy `data` to `out`, with the units and durations that `model` needs to learn speech."""
     _require_seconds(max_seconds)
+    files = _some_paths(data, "data")
     reading = Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root), split)
     with quick_imports():
         from speech_finetune.preparing import run
@@ -62,18 +63,18 @@ def prepare(
         overwrite=overwrite,
     )
     with _explain_out_of_memory("Lower --max-seconds, or use --device cpu."):
-        return run.prepare(_model_name(model), user_path(data), user_path(out), reading, options)
+        return run.prepare(_model_name(model), files, user_path(out), reading, options)
 
 
 def train(
     model: PathLike,
-    train: PathLike | Sequence[PathLike],
-    eval: PathLike,
+    train: Paths,
+    eval: Paths,
     out: PathLike,
     *,
     mode: str | None = None,
     weights: PathLike | None = None,
-    config: PathLike | None = None,
+    config: Paths | None = None,
     overrides: Mapping[str, Any] | Sequence[str] = (),
     resume: bool = False,
     overwrite: bool = False,
@@ -85,10 +86,10 @@ def train(
     """Train `model` on the data in `train`, and keep in `out` what does best on `eval`.
 
     `overrides`, as `{"optim.lr": 1e-4}` or `["optim.lr=1e-4"]`, win over the YAML file `config`.
+    `train`, `eval` and `config` may each be a list of files.
     """
     reading = Reading(src_lang, tgt_lang, columns or {}, _optional_path(audio_root))
-    if not (files := _paths(train)):
-        raise FinetuneError("There is no training file. Give at least one.")
+    files = _some_paths(train, "training"), _some_paths(eval, "evaluation")
     with quick_imports():
         from speech_finetune.training.plan import Inputs
         from speech_finetune.training.run import run
@@ -97,17 +98,17 @@ def train(
     remedy = "Set data.batch_size=auto, lower it or data.max_batch_frames, or freeze parts."
     with _explain_out_of_memory(remedy):
         return run(
-            Inputs(_model_name(model), _optional_path(weights), files, user_path(eval), reading),
+            Inputs(_model_name(model), _optional_path(weights), *files, reading),
             RunFolder(user_path(out), resume=resume, overwrite=overwrite),
             mode=mode,
-            config_file=_optional_path(config),
+            config_files=_paths(config or []),
             overrides=overrides,
         )
 
 
 def evaluate(
     model: PathLike,
-    data: PathLike,
+    data: Paths,
     *,
     weights: PathLike | None = None,
     batch_size: int = BATCH_SIZE,
@@ -125,7 +126,8 @@ def evaluate(
     audio_root: PathLike | None = None,
     split: str | None = None,
 ) -> Scores:
-    """Score `model` on the manifest `data`, and write its translations to `hypotheses` if given."""
+    """Score `model` on the file or files in `data`, and write its translations to `hypotheses`."""
+    files = _some_paths(data, "data")
     _require_positive(batch_size=batch_size, beam_size=beam_size)
     if hypotheses is not None and loss_only:
         raise FinetuneError("--loss-only makes no hypotheses to write. Give one or the other.")
@@ -139,7 +141,7 @@ def evaluate(
     with _explain_out_of_memory("Lower --batch-size, or use --device cpu."):
         return score(
             open_model(_model_name(model), _optional_path(weights)),
-            user_path(data),
+            files,
             batch_size=batch_size,
             beam_size=beam_size,
             loss_only=loss_only,
@@ -155,7 +157,7 @@ def evaluate(
 
 def translate(
     model: PathLike,
-    audio: PathLike | Sequence[PathLike] | None = None,
+    audio: Paths | None = None,
     *,
     tgt_lang: str,
     text: str | Sequence[str] | None = None,
@@ -229,15 +231,25 @@ def export(
     format: str,
     weights: PathLike | None = None,
     vocoder: PathLike | None = None,
+    allow_other_outputs: bool = False,
 ) -> Path:
-    """Write `model` to the new folder `out`, for "transformers" or for "meta", and return that."""
+    """Write `model` to the new folder `out`, for "transformers" or for "meta", and return that.
+
+    A model that would write other text in Meta's code is refused, unless `allow_other_outputs`.
+    """
     if format not in EXPORT_FORMATS:
         raise FinetuneError(f"format is {format!r}. Use {' or '.join(EXPORT_FORMATS)}.")
     with quick_imports():
         from speech_finetune.exporting.folder import export_folder
 
-    donor = _optional_name(vocoder)
-    return export_folder(_model_name(model), _optional_path(weights), user_path(out), format, donor)
+    return export_folder(
+        _model_name(model),
+        _optional_path(weights),
+        user_path(out),
+        format,
+        _optional_name(vocoder),
+        allow_other_outputs=allow_other_outputs,
+    )
 
 
 def profiling_module(
@@ -262,8 +274,14 @@ def _optional_name(model: PathLike | None) -> str | None:
     return None if model is None else _model_name(model)
 
 
-def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+def _paths(paths: Paths) -> list[Path]:
     return list(map(user_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+
+
+def _some_paths(paths: Paths, kind: str) -> list[Path]:
+    if not (files := _paths(paths)):
+        raise FinetuneError(f"There is no {kind} file. Give at least one.")
+    return files
 
 
 def _optional_path(path: PathLike | None) -> Path | None:

@@ -1,11 +1,23 @@
 """The one exception that users are meant to see, and helpers for wording it."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+
+# All control characters but the line feed, and the marks that reorder a line.
+_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Escape whatever would let a data file's text steer the terminal."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class FinetuneError(Exception):
     """Something that the user can put right. The message says what, where and how."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
@@ -25,7 +37,7 @@ def abridged(items: Sequence[object], limit: int = 10, separator: str = ", ") ->
     shown = [str(item) for item in items[:limit]]
     if len(items) > limit:
         shown.append(f"and {len(items) - limit} more")
-    return separator.join(shown)
+    return separator.join(map(printable, shown))
 
 
 def raise_all(problems: Sequence[str]) -> None:

@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,9 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from speech_finetune.errors import FinetuneError, first_line
+from speech_finetune.errors import FinetuneError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _ENCODING_BY_MARK = {
@@ -27,6 +24,11 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PIECE_BYTES = 1 << 20
+_GZIP_MARK = b"\x1f\x8b"
+_MOST_CHARACTERS = 100_000_000
+"""Of a file that is read whole. The largest is a tokenizer.json, with 20 million."""
+# Manifests shrink to a thirtieth at best. Only a line that repeats shrinks much further.
+_MOST_PACKING, _BYTES_OF_ANY_PACKING = 200, 1 << 24
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -48,12 +50,23 @@ def stream_text(path: Path) -> Iterator[str]:
     """
     try:
         with path.open("rb") as file:
-            content = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            content = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MARK else file
             yield from _decoded(path, iter(partial(content.read, _PIECE_BYTES), b""))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FinetuneError(f"{path}: cannot be unpacked ({error}). Copy it again.") from error
     except OSError as error:
         raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def require_ordinary_packing(path: Path) -> None:
+    """Refuse a gzip file that is far larger than it looks, before any of it is parsed."""
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as content:  # Reading tells why.
+        most = max(_BYTES_OF_ANY_PACKING, _MOST_PACKING * path.stat().st_size)
+        if content.seek(most + 1) > most:
+            raise FinetuneError(
+                f"{path} unpacks to over {_MOST_PACKING} times its size, as no ordinary data "
+                "does. Check that it is the right file. If it is, unpack it first."
+            )
 
 
 def _decoded(path: Path, pieces: Iterator[bytes]) -> Iterator[str]:
@@ -77,8 +90,15 @@ def _decoded(path: Path, pieces: Iterator[bytes]) -> Iterator[str]:
         line, before = line + text.count("\n"), text[-1:] or before
 
 
-def read_text(path: Path) -> str:
-    return "".join(stream_text(path))
+def read_text(path: Path, most_characters: int = _MOST_CHARACTERS) -> str:
+    pieces, count = [], 0
+    for piece in stream_text(path):
+        pieces.append(piece)
+        if (count := count + len(piece)) > most_characters:
+            raise FinetuneError(
+                f"{path} has over {most_characters:,} characters. Is this the right file?"
+            )
+    return "".join(pieces)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -88,7 +108,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise FinetuneError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct or restore it."
         ) from error
-    return _require_mapping(path, content)
+    return require_mapping(path, content)
 
 
 def require_known_format(path: Path, content: dict[str, Any], version: int) -> None:
@@ -99,66 +119,20 @@ def require_known_format(path: Path, content: dict[str, Any], version: int) -> N
         )
 
 
-class _YamlLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep only the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# PyYAML follows YAML 1.1, where 1e-4 is text.
-_YamlLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-
-
-def parse_yaml(text: str, origin: object) -> Any:
-    """Parse plain values. Tags that would build objects are refused."""
-    try:
-        return yaml.load(text, _YamlLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{origin}, line {mark.line + 1}" if mark and isinstance(origin, Path) else origin
-        problem = getattr(error, "problem", None) or first_line(error)
-        is_invisible = "\t" in text or "\xa0" in text
-        remedy = "Replace tabs and no-break spaces with spaces" if is_invisible else "Correct it"
-        raise FinetuneError(f"{where}: not valid YAML ({problem}). {remedy}.") from error
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path), path)
-    return _require_mapping(path, {} if content is None else content)
-
-
-def yaml_key_lines(path: Path, depth: int) -> dict[str, int]:
-    """The line of each key of a valid file, down to `depth`. Nested keys are joined with dots."""
-
-    def walk(node: yaml.Node | None, prefix: str, depth: int) -> Iterator[tuple[str, int]]:
-        if depth and isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
-                yield f"{prefix}{key.value}", key.start_mark.line + 1
-                yield from walk(value, f"{prefix}{key.value}.", depth - 1)
-
-    return dict(walk(yaml.compose(read_text(path), _YamlLoader), "", depth))
-
-
-def _require_mapping(path: Path, content: object) -> dict[str, Any]:
+def require_mapping(path: Path, content: object) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FinetuneError(f"{path}: expected names with values. Is this the right file?")
     return content
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, for a file or a folder, that replaces `path` once it is whole."""
+def atomic_path(path: Path, marker: str | None = None) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that takes the place of `path` once whole.
+
+    Args:
+        path: The destination. If that is a folder with other files in it, those stay.
+        marker: For such a folder, the file by which readers know that it is whole. It comes last.
+    """
     # In a folder of its own, so that a library's temporary files go with it after a crash.
     workshop = path.with_name(f".{path.name}.partial")
     scratch = workshop / path.name
@@ -168,13 +142,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         yield scratch
         for written in [*scratch.iterdir(), scratch] if scratch.is_dir() else [scratch]:
             _flush(written)
-        if scratch.is_dir() and path.exists():
-            # A rename cannot replace a folder that has content.
-            previous = path.with_name(f".{path.name}.previous")
-            remove(previous)
-            path.rename(previous)
-            scratch.rename(path)
-            remove(previous)
+        if marker and path.is_dir():
+            remove(path / marker)
+            for written in sorted(scratch.iterdir(), key=lambda file: file.name == marker):
+                written.replace(path / written.name)
+            _flush(path)
         else:
             scratch.replace(path)
         _flush(path.parent)
@@ -232,9 +204,12 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def remove_at_once(path: Path) -> None:
-    """A crash never leaves a part of a folder under its name."""
-    previous = path.with_name(f".{path.name}.previous")
-    remove(previous)
-    if path.exists():
-        remove(path.rename(previous))
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def require_not_among(output: Path, inputs: Iterable[Path], flag: str) -> None:
+    """Refuse to write over one of a command's own inputs, under whatever name it is given."""
+    if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
+        raise FinetuneError(f"{flag}: {output} is one of this command's inputs. Name a new file.")

@@ -23,6 +23,8 @@ class Reading:
     """The name of the column for each role that the user has chosen."""
     audio_root: Path | None = None
     split: str | None = None
+    fleurs_target: str = "raw_transcription"
+    """The column of FLEURS that is a translation's target, unless `columns` has another."""
 
     def flags(self) -> list[str]:
         """With which another command reads a file in the same way."""

@@ -1,7 +1,11 @@
 """What the Python API returns."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from speech_finetune.errors import abridged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +21,16 @@ class Scores:
     cer: float | None = None
     bleu: float | None = None
     chrf: float | None = None
+    normalized_wer: float | None = None
+    """Without case and punctuation, like `normalized_cer`."""
+    normalized_cer: float | None = None
     uer: float | None = None
     asr_wer: float | None = None
     asr_cer: float | None = None
     asr_bleu: float | None = None
+    bleu_signature: str | None = None
+    """How sacrebleu computed it, for a paper to cite. So is `chrf_signature`."""
+    chrf_signature: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +46,8 @@ class TrainResult:
     stopped_early: bool
     telemetry: Path | None
     """The folder for `speech_telemetry.summarize`, or None if telemetry was turned off."""
+    overlap: int = 0
+    """How many evaluation rows have a recording or source text that is also trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +72,19 @@ class DataReport:
     """How many clips have up to so many seconds, and more than the entry before."""
     unknown_characters: dict[str, int]
     """How often each character occurs that the tokenizer lacks."""
+    changed_characters: dict[str, int]
+    """How often each occurs in the targets that the tokenizer would turn into another."""
     problems: list[Problem]
+
+
+def character_counts(unknown: Mapping[str, int], changed: Mapping[str, int]) -> Iterator[str]:
+    """Yield a sentence for each of the two kinds of characters, if there are any."""
+    for verb, counts in ("lacks", unknown), ("rewrites", changed):
+        if listed := [f"{one!r} ({count})" for one, count in Counter(counts).most_common()]:
+            yield (
+                f"Characters that the tokenizer {verb}: {abridged(listed, 100)}. To write them, "
+                "train with model.new_characters=true on texts that have them."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from speech_finetune.checkpoint import released
 from speech_finetune.checkpoint.folder import CONFIG
+from speech_finetune.checkpoint.folder import FOLDER_IN_RUN as MODEL_IN_RUN
 from speech_finetune.checkpoint.growing import with_additions
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tensors import read_tensors, write_tensors
@@ -24,6 +25,7 @@ from speech_finetune.vocab.additions import Additions
 FORMAT_VERSION = 1
 FOLDER_IN_RUN = "adapter"
 WEIGHTS = "adapter.safetensors"
+FILES = (CONFIG, WEIGHTS)
 _SAMPLED_VALUES = 256
 
 
@@ -35,16 +37,20 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
+def base_fingerprint(model: UnitY) -> str:
+    """`model` must still have the weights that it was loaded with."""
+    return fingerprint({n: t for n, t in model.state_dict().items() if not lora.is_adapter(n)})
+
+
 def describe(source: ModelSource, model: UnitY, scale: float) -> dict[str, Any]:
     """The folder's config. `model` must still have the weights that it was loaded with."""
     is_local = source.name not in released.MODELS and Path(source.name).exists()
-    state = {name: t for name, t in model.state_dict().items() if not lora.is_adapter(name)}
     return {
         "format_version": FORMAT_VERSION,
         "lora_scale": scale,
         "base_model": str(Path(source.name).absolute()) if is_local else source.name,
         "base_weights": source.overlay and str(source.overlay.absolute()),
-        "base_fingerprint": fingerprint(state),
+        "base_fingerprint": base_fingerprint(model),
         "architecture": asdict(source.architecture),
         "additions": asdict(source.additions),
     }
@@ -53,10 +59,10 @@ def describe(source: ModelSource, model: UnitY, scale: float) -> dict[str, Any]:
 def save_adapters(
     folder: Path, config: dict[str, Any], adapters: dict[str, Tensor], notes: dict[str, str]
 ) -> None:
-    if folder.exists():
+    if (folder / CONFIG).exists():
         write_tensors(folder / WEIGHTS, adapters, notes)
         return
-    with atomic_path(folder) as scratch:
+    with atomic_path(folder, CONFIG) as scratch:
         scratch.mkdir()
         write_json(scratch / CONFIG, config)
         write_tensors(scratch / WEIGHTS, adapters, notes)
@@ -76,6 +82,24 @@ def is_adapter_config(config: dict[str, Any]) -> bool:
     return "lora_scale" in config
 
 
+def base_of(folder: Path, config: dict[str, Any]) -> tuple[str, Path | None]:
+    """Return the base's --model and --weights. They may have moved together with `folder`."""
+    name, weights = str(config.get("base_model")), config.get("base_weights")
+    return _followed(name, folder), Path(_followed(str(weights), folder)) if weights else None
+
+
+def _followed(name: str, folder: Path) -> str:
+    """Look above `folder` for the longest end of a path that is gone. The fingerprint checks it."""
+    path, folder = Path(name), folder.absolute()
+    if not path.is_absolute() or path.exists():
+        return name
+    ends = (Path(*path.parts[first:]) for first in range(1, len(path.parts)))
+    places = (above / end for end in ends for above in folder.parents)
+    # The run's own folders are models too, but not this one's base.
+    own = folder, folder.parent, folder.with_name(MODEL_IN_RUN)
+    return str(next((place for place in places if place not in own and place.exists()), path))
+
+
 def open_adapters(
     folder: Path,
     open_base: Callable[[str, Path | None], ModelSource],
@@ -86,8 +110,8 @@ def open_adapters(
     require_known_format(folder / CONFIG, config, FORMAT_VERSION)
     remedy = "Restore that model, or correct base_model."
     try:
-        name, weights = str(config["base_model"]), config["base_weights"]
-        overlay, scale = weights and Path(weights), float(config["lora_scale"])
+        name, overlay = base_of(folder, config)
+        scale = float(config["lora_scale"])
         architecture, expected = Architecture(**config["architecture"]), config["base_fingerprint"]
         additions = Additions(**config.get("additions", {}))
         if not 0 < scale < math.inf:

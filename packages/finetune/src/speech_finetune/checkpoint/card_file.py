@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from speech_finetune.checkpoint.download import locate
 from speech_finetune.errors import FinetuneError, suggestion
-from speech_finetune.files import read_yaml
+from speech_finetune.yaml_files import read_yaml
 
 T = TypeVar("T")
 BuiltIn = Mapping[str, dict[str, Any]]

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from speech_finetune.checkpoint.card_file import Card
+from speech_finetune.checkpoint.download import is_url
 from speech_finetune.checkpoint.meta import read_meta_weights
 from speech_finetune.checkpoint.released import CARDS
 from speech_finetune.checkpoint.source import ModelSource, Weights
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import read_yaml, user_path
+from speech_finetune.files import user_path
 from speech_finetune.model.architecture import LARGE, MEDIUM, V2_LARGE, Architecture
 from speech_finetune.vocab.chars import CharTokenizer
 from speech_finetune.vocab.text import TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
+from speech_finetune.yaml_files import read_yaml
 
 CARD_IN_FOLDER = "card.yaml"
 ARCHITECTURES = {"medium": MEDIUM, "base": LARGE, "base_v2": V2_LARGE}
@@ -91,6 +93,14 @@ def open_card(name: str) -> ModelSource:
         return read_meta_weights(card.file("checkpoint"), architecture, chars)
 
     return ModelSource(name, architecture, Vocabulary(text, units, chars), read_weights)
+
+
+def card_files(name: str) -> list[Path]:
+    """Return the files on this machine that a card names. Nothing is downloaded."""
+    card = Card(name, CARDS)
+    fields = "checkpoint", "tokenizer", "char_tokenizer"
+    addresses = {field: card.get(field, str, "") for field in fields}
+    return [card.file(field) for field, own in addresses.items() if own and not is_url(own)]
 
 
 def card_architecture(name: str) -> Architecture:

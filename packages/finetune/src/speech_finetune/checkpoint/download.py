@@ -9,12 +9,13 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
-import requests
+from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+from speech_finetune.checkpoint.transfer import fetch
 from speech_finetune.errors import FinetuneError, first_line
-from speech_finetune.files import atomic_path, user_path
-from speech_finetune.progress import progress_bar
+from speech_finetune.files import user_path
+from speech_finetune.locking import lock_beside, locked
 
 FindFile = Callable[[str], Path | None]
 """Returns one of a model's files, downloading it if need be, or None if there is none."""
@@ -26,13 +27,23 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
+def is_url(address: str) -> bool:
+    return address.startswith(("https://", "http://"))
+
+
+def cached_files() -> list[Path]:
+    """Return the torch files that have been downloaded."""
+    folders = constants.HF_HUB_CACHE, constants.HF_ASSETS_CACHE
+    return [path for folder in folders for path in Path(folder).rglob("*.pt")]
+
+
 def locate(address: str, folder: Path) -> Path:
     """Return a local file for a URL, or for a path that is relative to `folder`."""
     if hub := _HUB_URL.match(address):
         repository, revision, name = map(unquote, hub.groups())
         with _explained(address):
             return _from_hub(repository, name, revision)
-    if address.startswith(("https://", "http://")):
+    if is_url(address):
         with _explained(address):
             return _download(address)
     if address.startswith("file://"):
@@ -77,13 +88,14 @@ def _download(url: str) -> Path:
     path: Path = folder / (Path(urlsplit(url).path).name or "download")
     if path.exists():
         return path
-    with atomic_path(path) as scratch, scratch.open("wb") as file, _explained(url):
-        response = requests.get(url, stream=True, timeout=60)
-        response.raise_for_status()
-        size = int(response.headers.get("Content-Length", 0)) or None
-        with response, progress_bar(path.name, size, "B", brief=False, unit_scale=True) as progress:
-            for chunk in response.iter_content(1 << 20):
-                progress.update(file.write(chunk))
+    if constants.HF_HUB_OFFLINE:
+        raise FinetuneError(
+            f"Cannot download {url}, since HF_HUB_OFFLINE is set. Unset it, or copy the file here "
+            "and give its path in a card."
+        )
+    with locked(lock_beside(path), path, wait=True):
+        if not path.exists():  # Another rank may have been first.
+            fetch(url, path)
     return path
 
 

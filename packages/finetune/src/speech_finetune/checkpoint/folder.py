@@ -33,6 +33,8 @@ _TOKENIZER = "tokenizer.model"
 _CHAR_IDS = "char_tokenizer.json"
 _CHAR_MODEL = "char_tokenizer.model"
 _VOCODER_CONFIG, _VOCODER_WEIGHTS = "vocoder.json", "vocoder.safetensors"
+FILES = (CONFIG, WEIGHTS, _TOKENIZER, _CHAR_IDS, _CHAR_MODEL, _VOCODER_CONFIG, _VOCODER_WEIGHTS)
+"""All that a model folder can have. It counts as one only while it has the first."""
 
 
 def save_folder(
@@ -42,7 +44,7 @@ def save_folder(
     notes: dict[str, str],
     state: dict[str, Tensor] | None = None,
 ) -> None:
-    """Write a whole model, replacing whatever is at `folder`. `state` replaces the model's own."""
+    """Write a whole model, beside any other files in `folder`. `state` replaces the model's own."""
     text, units, chars = source.vocabulary.text, source.vocabulary.units, source.vocabulary.chars
     config = {
         "format_version": FORMAT_VERSION,
@@ -51,7 +53,7 @@ def save_folder(
         "language_ids": text.language_ids,
         "units": asdict(units) if units else None,
     }
-    with atomic_path(folder) as scratch:
+    with atomic_path(folder, CONFIG) as scratch:
         scratch.mkdir()
         write_json(scratch / CONFIG, config)
         (scratch / _TOKENIZER).write_bytes(text.model)

@@ -11,13 +11,18 @@ from speech_finetune.vocab.additions import Additions
 
 
 def with_additions(source: ModelSource, additions: Additions) -> ModelSource:
-    if not additions:
+    if not (additions or additions.kept):
         return source
-    rows = source.architecture.text_vocab_size
+    rows, text = source.architecture.text_vocab_size, source.vocabulary.text
+    vocabulary = replace(
+        source.vocabulary,
+        text=additions.extend(text, rows),
+        base_text=text if additions.kept else None,
+    )
     return replace(
         source,
         architecture=replace(source.architecture, text_vocab_size=rows + len(additions)),
-        vocabulary=replace(source.vocabulary, text=additions.extend(source.vocabulary.text, rows)),
+        vocabulary=vocabulary,
         additions=additions,
     )
 

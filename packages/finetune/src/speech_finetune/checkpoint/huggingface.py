@@ -12,12 +12,13 @@ from speech_finetune.checkpoint.download import FindFile
 from speech_finetune.checkpoint.renaming import KeyTable, rename
 from speech_finetune.checkpoint.source import ModelSource, Vocoder, Weights
 from speech_finetune.checkpoint.tensors import read_tensors
+from speech_finetune.checkpoint.tokenizer_json import sentencepiece_from
 from speech_finetune.checkpoint.tokenizers import read_tokenizer
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import read_json
-from speech_finetune.model.architecture import FIRST_POSITIONS, Architecture
+from speech_finetune.model.architecture import Architecture
 from speech_finetune.vocab.chars import CharTokenizer
-from speech_finetune.vocab.text import UNK_ID, TextTokenizer
+from speech_finetune.vocab.text import PAD_ID, UNK_ID, TextTokenizer
 from speech_finetune.vocab.units import UnitTokenizer
 from speech_finetune.vocab.vocabulary import Vocabulary
 
@@ -108,13 +109,13 @@ _FIXED = {
     "speech_encoder_hidden_act": ("swish", "silu"),
     "scale_embedding": (True,),
     "layer_norm_eps": (1e-5,),
-    "pad_token_id": (0,),
+    "pad_token_id": (PAD_ID, UNK_ID),
     "eos_token_id": (3,),
     "t2u_pad_token_id": (1,),
     "t2u_eos_token_id": (2,),
 }
 SHARED_TABLE = "shared.weight"
-TOKENIZER = "sentencepiece.bpe.model"
+TOKENIZER, FAST_TOKENIZER = "sentencepiece.bpe.model", "tokenizer.json"
 _VOCODER_KEYS = re.compile(
     r"upsample_|resblock_|vocoder_|(unit|lang|spkr)_embed_dim|sampling_rate|leaky_relu_slope"
     r"|variance_predictor_kernel_size|var_pred_dropout"
@@ -122,7 +123,7 @@ _VOCODER_KEYS = re.compile(
 
 
 def open_transformers(name: str, config: dict[str, Any], find: FindFile) -> ModelSource:
-    architecture = read_architecture(name, config)
+    architecture, added = read_architecture(name, config), _added_tokens(find)
 
     def read_weights() -> Weights:
         origin, tensors = read_shards(name, find)
@@ -132,18 +133,35 @@ def open_transformers(name: str, config: dict[str, Any], find: FindFile) -> Mode
         if shared is not None:
             weights.tensors.setdefault(assembly.TEXT_TABLE, shared)
         assembly.restore_ties(weights.tensors, architecture)
+        swap_pad_rows(weights.tensors, UNK_ID if added.get(PAD_ID) == "<unk>" else PAD_ID)
         return weights
 
     def read_vocoder() -> Vocoder | None:
         origin, stored = read_shards(name, find, Vocoder.PREFIX)
         tensors = {key: t for key, t in stored.items() if key.startswith(Vocoder.PREFIX)}
         settings = {key: value for key, value in config.items() if _VOCODER_KEYS.match(key)}
-        languages = optional_json(find, "generation_config.json").get("vocoder_lang_code_to_id")
-        vocoder = Vocoder(settings, languages or {}, lambda: Weights(origin, tensors))
+        languages = _spoken(optional_json(find, "generation_config.json"), "vocoder")
+        vocoder = Vocoder(settings, languages, lambda: Weights(origin, tensors))
         return vocoder if tensors else None
 
-    vocabulary = _vocabulary(name, config, architecture, find)
+    vocabulary = _vocabulary(name, config, architecture, find, added)
     return ModelSource(name, architecture, vocabulary, read_weights, read_vocoder=read_vocoder)
+
+
+def swapped(index: int, pad: int) -> int:
+    """Map a text id of ours to transformers', or back.
+
+    There, positions start one above the id of padding, and that id gets none. So under Meta's
+    positions, padding must have the id 1, and <unk> takes 0.
+    """
+    return {PAD_ID: pad, pad: PAD_ID}.get(index, index)
+
+
+def swap_pad_rows(tensors: dict[str, Tensor], pad: int) -> None:
+    """Do the same to the text tables, in place."""
+    tables = [tensors[name] for name in assembly.TEXT_TABLES if name in tensors and pad != PAD_ID]
+    for table in {table.data_ptr(): table for table in tables}.values():
+        table.detach()[[PAD_ID, pad]] = table.detach()[[pad, PAD_ID]]
 
 
 def require_values(name: str, config: dict[str, Any], fixed: Mapping[str, tuple[Any, ...]]) -> None:
@@ -174,7 +192,7 @@ def read_architecture(name: str, config: dict[str, Any]) -> Architecture:
     tied = bool(config.get("tie_word_embeddings", True))
     fields: dict[str, Any] = {
         "version": version,
-        "text_first_position": FIRST_POSITIONS["transformers"],
+        "text_first_position": config.get("pad_token_id", PAD_ID) + 1,
         "has_text_encoder": not task.startswith("SpeechTo"),
         "has_t2u": "ToText" not in task,
         "tie_text_projection": tied,
@@ -193,8 +211,26 @@ def read_architecture(name: str, config: dict[str, Any]) -> Architecture:
         raise FinetuneError(f"{name}: {error}. Correct config.json.") from error
 
 
+def _added_tokens(find: FindFile) -> dict[int, str]:
+    """The control symbols and tags, by id. transformers 5 lists them only in tokenizer.json."""
+    if added := optional_json(find, "tokenizer_config.json").get("added_tokens_decoder"):
+        return {int(index): token["content"] for index, token in added.items()}
+    listed = optional_json(find, FAST_TOKENIZER).get("added_tokens", [])
+    return {token["id"]: token["content"] for token in listed}
+
+
+def _spoken(generation: dict[str, Any], part: str) -> dict[str, int]:
+    """An export lists the languages without speech output too, as null."""
+    listed = generation.get(f"{part}_lang_code_to_id") or {}
+    return {language: index for language, index in listed.items() if index is not None}
+
+
 def _vocabulary(
-    name: str, config: dict[str, Any], architecture: Architecture, find: FindFile
+    name: str,
+    config: dict[str, Any],
+    architecture: Architecture,
+    find: FindFile,
+    added: dict[int, str],
 ) -> Vocabulary:
     def require(value: Any, what: str) -> Any:
         if not value:
@@ -205,28 +241,25 @@ def _vocabulary(
 
     generation = optional_json(find, "generation_config.json")
     # Languages that a user added with `add_special_tokens` are only in the tokenizer's files.
-    added = optional_json(find, "tokenizer_config.json").get("added_tokens_decoder", {})
     language_ids = {
-        tag[1]: int(index)
-        for index, token in added.items()
-        if (tag := re.fullmatch(r"__(.+)__", token["content"]))
+        tag[1]: index for index, token in added.items() if (tag := re.fullmatch(r"__(.+)__", token))
     } | generation.get("text_decoder_lang_to_code_id", {})
     require(language_ids, "generation_config.json, with the languages,")
-    model_file = find(TOKENIZER) or find("tokenizer.model")
-    text = read_tokenizer(
-        require(model_file, TOKENIZER),
-        lambda model: TextTokenizer(model, language_ids),
-    )
+    if model_file := find(TOKENIZER) or find("tokenizer.model"):
+        text = read_tokenizer(model_file, lambda model: TextTokenizer(model, language_ids))
+    else:
+        fast = require(find(FAST_TOKENIZER), f"{TOKENIZER} (or {FAST_TOKENIZER})")
+        text = read_tokenizer(fast, lambda _: TextTokenizer(sentencepiece_from(fast), language_ids))
     if not architecture.has_t2u:
         return Vocabulary(text, None, None)
 
     # v2's own config lists the languages with speech output only for its vocoder.
-    speech_languages = list(generation.get("vocoder_lang_code_to_id", {}))
-    unit_ids = generation.get("t2u_lang_code_to_id")
+    speech_languages = list(_spoken(generation, "vocoder"))
+    unit_ids = _spoken(generation, "t2u")
     num_units = require(config.get("unit_hifi_gan_vocab_size"), "unit_hifi_gan_vocab_size")
     unit_set = str(config.get("unit_set") or "")
     if architecture.version == "v1":
-        return Vocabulary(text, UnitTokenizer(num_units, unit_ids or {}, unit_set), None)
+        return Vocabulary(text, UnitTokenizer(num_units, unit_ids, unit_set), None)
     units = UnitTokenizer.with_languages(num_units, list(unit_ids or speech_languages), unit_set)
     char_ids = require(generation.get("char_to_id"), "generation_config.json, with char_to_id,")
     return Vocabulary(text, units, CharTokenizer(char_ids, UNK_ID))

@@ -1,12 +1,18 @@
 """What `--model` and `--weights` mean."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from speech_finetune.checkpoint import adapter, assembly, folder, released, scratch
-from speech_finetune.checkpoint.cards import CARD_IN_FOLDER, card_architecture, open_card
+from speech_finetune.checkpoint.cards import (
+    CARD_IN_FOLDER,
+    card_architecture,
+    card_files,
+    open_card,
+)
 from speech_finetune.checkpoint.download import file_in, hub_file, is_hub_id
 from speech_finetune.checkpoint.growing import grow_tables
 from speech_finetune.checkpoint.huggingface import open_transformers
@@ -42,6 +48,26 @@ def architecture_of(name: str) -> Architecture:
     if name in scratch.ARCHITECTURES:
         return replace(scratch.ARCHITECTURES[name], text_vocab_size=scratch.USUAL_TEXT_VOCAB_SIZE)
     return card_architecture(name) if name in released.MODELS else _open(name).architecture
+
+
+def local_files(name: str) -> list[Path]:
+    """Return the files outside the download cache from which a model is read."""
+    path = user_path(name)
+    if name in scratch.ARCHITECTURES or name in released.MODELS or not path.exists():
+        return []
+    if path.is_file():
+        return [path, *(card_files(str(path)) if path.suffix.lower() in _CARD_SUFFIXES else [])]
+    path = _model_in(path)
+    if not (path / folder.CONFIG).is_file():
+        return local_files(str(path / CARD_IN_FOLDER))
+    config = read_json(path / folder.CONFIG)
+    # No folder with a config.json is read from a .pt file.
+    files = [file for file in path.iterdir() if file.suffix != ".pt"]
+    if adapter.is_adapter_config(config):
+        base, weights = adapter.base_of(path, config)
+        with suppress(RecursionError):  # It is its own base, which opening it reports.
+            files += [*local_files(base), *filter(None, [weights])]
+    return files
 
 
 def load_model(source: ModelSource) -> UnitY:
@@ -108,10 +134,14 @@ def _open(name: str) -> ModelSource:
     )
 
 
-def _open_directory(path: Path) -> ModelSource:
+def _model_in(path: Path) -> Path:
     # A LoRA run that has not ended has only its adapters.
     inner = (path / name for name in (folder.FOLDER_IN_RUN, adapter.FOLDER_IN_RUN))
-    path = next((place for place in inner if (place / folder.CONFIG).is_file()), path)
+    return next((place for place in inner if (place / folder.CONFIG).is_file()), path)
+
+
+def _open_directory(path: Path) -> ModelSource:
+    path = _model_in(path)
     if not (path / folder.CONFIG).is_file():
         if (path / CARD_IN_FOLDER).is_file():
             return open_card(str(path / CARD_IN_FOLDER))

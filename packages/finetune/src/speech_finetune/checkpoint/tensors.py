@@ -3,8 +3,11 @@
 import ctypes
 import mmap
 import pickle
+import struct
 import zipfile
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +16,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from speech_finetune.errors import FinetuneError, abridged, first_line
+from speech_finetune.checkpoint.torch_files import read_torch_file
+from speech_finetune.errors import FinetuneError, first_line
 from speech_finetune.files import atomic_path
 
-# fairseq stores a run's settings beside its weights, as objects of these kinds.
-_SETTINGS_PACKAGES = ("argparse.", "fairseq.", "omegaconf.", "typing.")
-_SETTINGS_TYPES = ("builtins.dict", "builtins.int", "builtins.list", "collections.defaultdict")
 _MADV_PAGEOUT = 21  # Linux 5.4. An older kernel refuses it, which does no harm.
-
-
-class _Ignored:
-    """Stands in for a stored settings object, so that its class is never imported or called."""
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
+_SIGNS_OF_DAMAGE = (
+    *(SafetensorError, zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError),
+    *(RuntimeError, ValueError, LookupError, TypeError, AttributeError, OverflowError),
+)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -37,6 +32,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     content = read_weight_file(path)
     if isinstance(content, dict) and isinstance(content.get("model"), dict):
         content = content["model"]
+    if isinstance(content, dict) and any(isinstance(one, Tensor) for one in content.values()):
+        content = {name: value for name, value in content.items() if isinstance(value, Tensor)}
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
     ):
@@ -99,13 +96,30 @@ def read_notes(path: Path) -> dict[str, str]:
 
 
 def read_weight_file(path: Path) -> Any:
-    try:
+    """Return what a safetensors or torch file holds, with a stand-in for any other object."""
+    with _explained(path):
         with path.open("rb") as file:
             head = file.read(9)
         # A safetensors file opens with the length of its JSON header.
-        if head[8:] == b"{":
-            return load_file(path)
-        return _read_torch_file(path)
+        return load_file(path) if head[8:] == b"{" else read_torch_file(path)
+
+
+def read_own_torch_file(path: Path) -> Any:
+    """Return what `write_torch_file` wrote, if every byte of it is as it was."""
+    with _explained(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch itself never looks at the checksums.
+                raise FinetuneError(
+                    f"{path} is damaged: a checksum does not match. Restore it from a copy, or "
+                    f"start anew from --model {path.parent} with another --out."
+                )
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise FinetuneError(f"{path}: {error.strerror}. Check the path.") from error
     except pickle.UnpicklingError as error:
@@ -113,22 +127,8 @@ def read_weight_file(path: Path) -> Any:
             f"{path}: this is not a file of plain tensors, so it was not loaded. "
             "Use a state dict saved by torch.save, or safetensors."
         ) from error
-    except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise FinetuneError(
             f"{path}: the weights cannot be read ({first_line(error)}). "
             "The file may be incomplete: copy or download it again."
         ) from error
-
-
-def _read_torch_file(path: Path) -> Any:
-    # Only the zip format, the default since torch 1.6, can be mapped.
-    is_zip = zipfile.is_zipfile(path)
-    classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-    refused = [c for c in classes if not (c.startswith(_SETTINGS_PACKAGES) or c in _SETTINGS_TYPES)]
-    if refused:
-        raise FinetuneError(
-            f"{path}: loading it would run {abridged(sorted(refused))}, so it was not loaded. "
-            "Use a file that holds only tensors, or safetensors."
-        )
-    with torch.serialization.safe_globals([(_Ignored, name) for name in classes]):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)

@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from speech_finetune.api import BATCH_SIZE, BEAM_SIZE, EXPORT_FORMATS
+from speech_finetune.api import EXPORT_FORMATS
+from speech_finetune.cli.repeats import Parser
+from speech_finetune.defaults import BATCH_SIZE, BEAM_SIZE
 from speech_finetune.files import user_path
 from speech_finetune.modes import Mode
 from speech_finetune.reading import MAX_SECONDS, ROLES
@@ -28,7 +30,7 @@ _SETTINGS_HELP = (
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     # An abbreviation that works today would break when a later release adds a flag.
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="speech-finetune",
         description="Fine-tune SeamlessM4T on your own recordings.",
         allow_abbrev=False,
@@ -71,6 +73,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if rest and (positional is None or any(word.startswith("-") for word in rest)):
         hint = " Settings are written as key=value." if arguments.command == "train" else ""
         commands[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}.{hint}")
+    for role, name in (columns := getattr(arguments, "column", [])):
+        if (last := dict(columns)[role]) != name:
+            commands[arguments.command].error(f"--column {role} is both {name!r} and {last!r}.")
     if positional:
         setattr(arguments, positional, [*getattr(arguments, positional), *rest])
     return arguments
@@ -81,6 +86,11 @@ def _model_flags(parser: argparse.ArgumentParser, more_help: str = "") -> None:
     parser.add_argument(
         "--weights", metavar="FILE", help="a file saved by m4t_finetune, to lay over the model"
     )
+
+
+def _files_flag(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+    meaning += "; repeat it for more files"
+    parser.add_argument(flag, required=True, action="append", metavar="FILE", help=meaning)
 
 
 def _decoding_flags(parser: argparse.ArgumentParser) -> None:
@@ -155,15 +165,20 @@ def _export_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", required=True, type=str.lower, choices=EXPORT_FORMATS)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--vocoder", metavar="V", help=_VOCODER_HELP)
+    parser.add_argument(
+        "--allow-other-outputs",
+        action="store_true",
+        help="write a model with transformers' text positions for Meta's code all the same",
+    )
 
 
 def _prepare_flags(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, meaning in (
         ("--model", "M", f"the one to be trained: {_MODEL_HELP}; or nano or nano_v2"),
-        ("--data", "FILE", "rows with target audio, or whose source is in the target's language"),
         ("--out", "FILE", "the new manifest, as NAME.jsonl; the same command resumes"),
     ):
         parser.add_argument(flag, required=True, metavar=metavar, help=meaning)
+    _files_flag(parser, "--data", "rows with target audio, or whose source is in their language")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE, if it exists")
     for flag, kind, metavar, meaning in (
         ("--extractor", str, "E", _EXTRACTOR_HELP),
@@ -185,20 +200,15 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
 
 def _train_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser, "; or nano or nano_v2, which are small and start from scratch")
-    parser.add_argument(
-        "--train",
-        required=True,
-        action="append",
-        metavar="FILE",
-        help="the data to learn; repeat it to mix files, with data.weights",
-    )
-    parser.add_argument(
-        "--eval", required=True, metavar="FILE", help="the data that picks the best model"
-    )
+    _files_flag(parser, "--train", "the data to learn, which data.weights can weigh")
+    _files_flag(parser, "--eval", "the data that picks the best model")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
     _mode_flag(parser)
     parser.add_argument(
-        "--config", metavar="YAML", help="a file of settings, or 16gb, 24gb or 80gb for such a GPU"
+        "--config",
+        action="append",
+        metavar="YAML",
+        help="a file of settings, or 16gb, 24gb or 80gb for such a GPU; a later one lies on top",
     )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in DIR, if any")
@@ -209,7 +219,7 @@ def _train_flags(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate_flags(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser)
-    parser.add_argument("--data", required=True, metavar="FILE", help="the data to score")
+    _files_flag(parser, "--data", "the data to score")
     _mode_flag(parser, "from audio, or from text where a row has none")
     _decoding_flags(parser)
     parser.add_argument("--loss-only", action="store_true", help="do not decode")
@@ -226,7 +236,7 @@ def _translate_flags(parser: argparse.ArgumentParser) -> None:
     _max_seconds_flag(parser, "a longer recording is cut at its pauses")
     parser.add_argument("--text", action="store_true", help="the inputs are texts, or - for stdin")
     parser.add_argument("--src-lang", metavar="L", help="the language of those texts")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="WAV, FLAC, MP3 or Ogg files")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="recordings, in any format")
     _voice_flags(parser, "--speech-out", "DIR", "also write a 16 kHz WAV file for each input")
 
 

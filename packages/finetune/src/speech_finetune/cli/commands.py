@@ -12,6 +12,7 @@ from typing import Any
 from speech_finetune import api
 from speech_finetune._startup import quick_imports
 from speech_finetune.cli.data_report import report_lines
+from speech_finetune.errors import printable
 from speech_finetune.files import user_path
 from speech_finetune.modes import Mode
 from speech_finetune.reading import Reading
@@ -19,6 +20,7 @@ from speech_finetune.results import Scores, TrainResult
 from speech_telemetry import TelemetryError, summarize
 
 _SCORE_NAMES = {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF++", "uer": "UER"}
+_SCORE_NAMES |= {"normalized_wer": "normalized WER", "normalized_cer": "normalized CER"}
 _SCORE_NAMES |= {f"asr_{field}": f"ASR-{_SCORE_NAMES[field]}" for field in ("wer", "cer", "bleu")}
 _PHASES = {"startup": "start-up", "data": "waiting for data", "validation": "evaluation"}
 
@@ -63,6 +65,7 @@ def _export(arguments: Namespace) -> None:
         format=arguments.format,
         weights=arguments.weights,
         vocoder=arguments.vocoder,
+        allow_other_outputs=arguments.allow_other_outputs,
     )
     print(f"The model is in {folder}.")
 
@@ -99,7 +102,19 @@ def _train(arguments: Namespace) -> None:
             f"The model is in {result.model}; the curves are in {result.model.parent}/curves.png."
         )
         print(_speed(result), end="")
-        print(_next_steps(result, [arguments.eval, *_reading_flags(arguments)], "LANG AUDIO..."))
+        data = [word for file in arguments.eval for word in ("--data", file)]
+        print(_next_steps(result, [*data, *_reading_flags(arguments)], "LANG AUDIO..."))
+        print(overlap_note(result), end="")
+
+
+def overlap_note(result: TrainResult) -> str:
+    """A line for the end of a run, or nothing."""
+    if not result.overlap:
+        return ""
+    return (
+        f"Note: {result.overlap} evaluation row(s) are also in the training data (overlap), so "
+        "the evaluation loss flatters the model. Score it on recordings that it has not heard.\n"
+    )
 
 
 def outcome(result: TrainResult) -> str:
@@ -144,7 +159,7 @@ def _next_steps(result: TrainResult, data: list[str], language_and_audio: str) -
     # The run's own folder could be mistaken for a built-in name, such as nano.
     model = shlex.quote(str(result.model))
     return (
-        f"Next:\n  speech-finetune evaluate --model {model} --data {shlex.join(data)}"
+        f"Next:\n  speech-finetune evaluate --model {model} {shlex.join(data)}"
         f"\n  speech-finetune translate --model {model} --tgt-lang {language_and_audio}"
     )
 
@@ -166,13 +181,15 @@ def _evaluate(arguments: Namespace) -> None:
         **_reading(arguments),
     )
     print(json.dumps(asdict(scores)) if arguments.json else _table(scores))
+    if scores.bleu_signature and not arguments.json:
+        print(f"\nBLEU    {scores.bleu_signature}\nchrF++  {scores.chrf_signature}")
 
 
 def _table(*columns: Scores) -> str:
     lines = []
     for field in asdict(columns[0]):
         values = [getattr(scores, field) for scores in columns]
-        if None not in values:
+        if None not in values and not field.endswith("signature"):
             digits = 2 if field in _SCORE_NAMES else 4 if field.endswith("loss") else 0
             name = _SCORE_NAMES.get(field, field.replace("_", " "))
             lines.append(f"{name:<14}" + "".join(f"{value:>10.{digits}f}" for value in values))
@@ -198,7 +215,7 @@ def _translate(arguments: Namespace) -> None:
         vocoder=arguments.vocoder,
         speaker=arguments.speaker,
     ):
-        print(line)
+        print(printable(line) if sys.stdout.isatty() else line)
 
 
 def _plan(arguments: Namespace) -> None:
@@ -239,7 +256,7 @@ def _demo(arguments: Namespace) -> None:
     print(
         "\n"
         + _speed(demo.result)
-        + _next_steps(demo.result, [str(demo.held_out)], f"{LANGUAGE} {audio}")
+        + _next_steps(demo.result, ["--data", str(demo.held_out)], f"{LANGUAGE} {audio}")
     )
 
 

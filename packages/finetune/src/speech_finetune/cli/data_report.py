@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from speech_finetune.errors import abridged
-from speech_finetune.results import DataReport
+from speech_finetune.errors import printable
+from speech_finetune.results import DataReport, character_counts
 
 _BAR_WIDTH = 40
 
@@ -11,8 +11,7 @@ _BAR_WIDTH = 40
 def report_lines(report: DataReport) -> Iterator[str]:
     for problem in report.problems:
         line = f"{problem.file}, line {problem.line}: {problem.kind}: {problem.message}"
-        # A file's text must not be able to steer the terminal.
-        yield "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        yield printable(line).replace("\n", "\\n")
     if report.problems:
         yield ""
     usable = f"{report.examples} usable rows, {report.seconds / 60:.1f} minutes"
@@ -26,5 +25,5 @@ def report_lines(report: DataReport) -> Iterator[str]:
     for bound, count in report.lengths.items():
         bar = "#" * -(-_BAR_WIDTH * count // max(report.lengths.values()))
         yield f"  to {bound:>2} s {count:>9}  {bar}".rstrip()
-    if counts := [f"{one!r} ({count})" for one, count in report.unknown_characters.items()]:
-        yield f"\nCharacters that the tokenizer lacks: {abridged(counts, 100)}"
+    for line in character_counts(report.unknown_characters, report.changed_characters):
+        yield f"\n{line}"

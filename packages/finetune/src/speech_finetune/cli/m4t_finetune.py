@@ -1,18 +1,24 @@
 """The `m4t_finetune` command, with the flags and defaults of Meta's."""
 
 import argparse
+import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from speech_finetune import api
-from speech_finetune.cli.commands import is_first_rank, outcome
+from speech_finetune.cli.commands import is_first_rank, outcome, overlap_note
 from speech_finetune.cli.main import ending_process, run_command
+from speech_finetune.cli.repeats import Parser
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import require_writable, user_path
+from speech_finetune.files import require_not_among, require_writable, user_path
+from speech_finetune.locking import lock_beside, locked
 from speech_finetune.modes import Mode
+
+log = logging.getLogger(__name__)
 
 _NUMBERS = {
     "seed": (2343, "seed"),
@@ -42,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="m4t_finetune",
         description="Fine-tune SeamlessM4T with the flags of Meta's command. "
         "`speech-finetune train` has more settings.",
@@ -52,8 +58,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("eval_dataset", "the manifest that picks the best model"),
         ("save_model_to", "the best model's file; the run's folder is FILE.run"),
     ):
+        action = "append" if flag.endswith("dataset") else None
         parser.add_argument(
-            f"--{flag}", type=user_path, required=True, metavar="FILE", help=meaning
+            f"--{flag}", type=user_path, required=True, action=action, metavar="FILE", help=meaning
         )
     usual = "default: %(default)s"
     parser.add_argument("--model_name", default="seamlessM4T_medium", metavar="M", help=usual)
@@ -63,7 +70,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(
             f"--{flag}", type=type(default), default=default, metavar="N", help=f"{key}; {usual}"
         )
-    parser.add_argument("--freeze_layers", nargs="*", metavar="NAME", help="modules to freeze")
+    parser.add_argument(
+        "--freeze_layers", nargs="*", action="extend", metavar="NAME", help="modules to freeze"
+    )
     parser.add_argument("--device", default="cuda", help=f"cpu, cuda or cuda:N; {usual}")
     parser.add_argument("--resume", action="store_true", help="continue the run, if there is one")
     return parser.parse_args(argv)
@@ -71,40 +80,59 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _finetune(arguments: argparse.Namespace) -> None:
     file: Path = arguments.save_model_to
-    datasets = arguments.train_dataset, arguments.eval_dataset
+    datasets = *arguments.train_dataset, *arguments.eval_dataset
     if file.is_dir() or file.resolve() in (dataset.resolve() for dataset in datasets):
         raise FinetuneError(f"--save_model_to: {file} is a folder or a dataset. Name a new file.")
     require_writable(file)
     settings = {key: getattr(arguments, flag) for flag, (_, key) in _NUMBERS.items()}
     settings |= _METAS_RECIPE | _device(arguments.device)
     settings["model.freeze"] = arguments.freeze_layers or []
+    with locked(lock_beside(file), file) if is_first_rank() else nullcontext():
+        _train_and_save(arguments, settings, file)
 
+
+def _train_and_save(arguments: argparse.Namespace, settings: dict[str, Any], file: Path) -> None:
+    """An earlier result stays as it is until this run has finished."""
     from speech_finetune.checkpoint.cards import registered_card
-    from speech_finetune.checkpoint.folder import FOLDER_IN_RUN
-    from speech_finetune.exporting.trainer_file import write_trainer_file
+    from speech_finetune.checkpoint.download import cached_files
+    from speech_finetune.checkpoint.store import local_files
+    from speech_finetune.exporting.trainer_file import is_trained, write_trainer_file
+    from speech_finetune.training.run_folder import RunFolder
 
-    out = file.with_name(f"{file.name}.run")
-
-    def save() -> None:
-        if is_first_rank() and (out / FOLDER_IN_RUN).exists():
-            write_trainer_file(out / FOLDER_IN_RUN, arguments.model_name, file)
-
+    model = registered_card(arguments.model_name) or arguments.model_name
+    inputs = local_files(model)
+    require_not_among(file, [*inputs, *cached_files()], "--save_model_to")
+    home, beside = (
+        RunFolder(file.with_name(file.name + suffix), resume=False, overwrite=True)
+        for suffix in (".run", ".run.new")
+    )
+    if is_first_rank():
+        home.check()
+        home.require_spared(inputs)
+    folder = beside if beside.has_begun or (home.has_progress and not arguments.resume) else home
     try:
         result = api.train(
-            registered_card(arguments.model_name) or arguments.model_name,
-            *datasets,
-            out,
+            model,
+            arguments.train_dataset,
+            arguments.eval_dataset,
+            folder.path,
             mode=arguments.mode,
             overrides=settings,
             resume=arguments.resume,
             overwrite=not arguments.resume,
         )
     except SystemExit:  # A signal has stopped the run.
-        save()
+        if is_first_rank() and file.exists():
+            log.info("%s is as it was. The unfinished run is in %s.", file, folder.path)
+        elif is_first_rank() and folder.has_model and is_trained(folder.model):
+            write_trainer_file(folder.model, arguments.model_name, file)
         raise
-    save()
     if is_first_rank():
-        print(f"{outcome(result)}\nThe model is in {file}; the whole run is in {out}.")
+        write_trainer_file(folder.model, arguments.model_name, file)
+        if folder is beside:
+            home.take_over(beside)
+        print(f"{outcome(result)}\nThe model is in {file}; the whole run is in {home.path}.")
+        print(overlap_note(result), end="")
 
 
 def _device(name: str) -> dict[str, Any]:

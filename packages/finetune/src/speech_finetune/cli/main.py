@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from speech_finetune.cli.arguments import parse_arguments
 from speech_finetune.cli.commands import COMMANDS, is_first_rank
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, printable
 
 
 def console() -> int:
@@ -45,7 +45,7 @@ def run_command(command: Callable[[Namespace], int | None], arguments: Namespace
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (FinetuneError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -57,7 +57,7 @@ class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_rank():
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

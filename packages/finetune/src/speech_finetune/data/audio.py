@@ -1,16 +1,20 @@
 """Any recording, as 16 kHz mono."""
 
-import io
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import av
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
+
+from speech_finetune.cache_folder import file_stamp
+from speech_finetune.data.decoding.blocks import Block, blocks_from
+from speech_finetune.data.decoding.containers import Extent, UndecodableError
 
 SAMPLE_RATE = 16000
 # Two positions: BatchNorm cannot train on a single one.
@@ -19,7 +23,9 @@ MIN_SECONDS = 0.055
 SILENCE = 1e-4
 # Manifests round their times. A span that ends this near to the file's end runs to that end.
 _SECONDS_SHORT, _SECONDS_OVER = 0.051, 0.5
-_MOST_BYTES_IN_RANGE = 1 << 28
+_LOUDEST = 2.0**31
+"""Some programs write integer values as floats. Much more would overflow in the filterbank."""
+_EMPTY = "empty", "is empty. Copy it again, or remove it."
 
 Samples = NDArray[np.float32]
 
@@ -46,68 +52,108 @@ class UnusableAudioError(Exception):
         self.kind = kind
 
 
+def extent_of(path: Path, span: Span = WHOLE) -> Extent:
+    """Return the bytes that hold a span's recording."""
+    size = path.stat().st_size
+    start, length = span.byte_range or (0, size)
+    return Extent(path, min(start, size), min(start + length, size))
+
+
 @contextmanager
-def opened(path: Path, span: Span = WHOLE) -> Iterator[soundfile.SoundFile]:
+def _explained() -> Iterator[None]:
     try:
-        content: bytes | io.BytesIO = os.fsencode(path)
-        if span.byte_range:
-            with path.open("rb") as archive:
-                archive.seek(span.byte_range[0])
-                content = io.BytesIO(archive.read(min(span.byte_range[1], _MOST_BYTES_IN_RANGE)))
-        with soundfile.SoundFile(content) as file:
-            yield file
-    except (soundfile.SoundFileError, TypeError, OSError) as error:
-        reason = getattr(error, "error_string", str(error)).strip().rstrip(".")
+        yield
+    except (av.FFmpegError, UndecodableError, soundfile.SoundFileError, OSError) as error:
+        reason = getattr(error, "strerror", None) or getattr(error, "error_string", str(error))
         raise UnusableAudioError(
-            "unreadable", f"cannot be decoded ({reason}). Convert it to WAV, FLAC, MP3 or Ogg."
+            "unreadable",
+            f"cannot be decoded ({reason.strip().rstrip('.')}). Copy it again, or convert it to "
+            "WAV or FLAC.",
         ) from error
 
 
-def require_numbers(samples: Samples) -> None:
-    if not np.isfinite(samples).all():
-        raise UnusableAudioError("unreadable", "has samples that are not numbers. Export it again.")
+def read_blocks(path: Path, span: Span = WHOLE) -> Generator[Block, None, None]:
+    """Yield at least one block, from no later than the span's start up to the recording's end."""
+    with _explained():
+        extent = extent_of(path, span)
+        if extent.start == extent.end:
+            raise UnusableAudioError(*_EMPTY)
+        with closing(blocks_from(extent, span.start)) as blocks:
+            if (first := next(blocks, None)) is None:
+                raise UnusableAudioError(*_EMPTY)
+            yield first
+            yield from blocks
 
 
-def _seek(file: soundfile.SoundFile, span: Span) -> int:
-    """Go to the span's start, and return its number of samples."""
-    rate, length = file.samplerate, file.frames / file.samplerate
-    end = length if span.seconds is None else span.start + span.seconds
-    if span.start > length or end > length + _SECONDS_OVER:
+def sample_rate_of(path: Path, span: Span = WHOLE) -> int:
+    """Return the recording's own rate, for a table that counts its samples."""
+    with _explained():
+        return _sample_rate(path, span.byte_range, file_stamp(path.stat()))
+
+
+@lru_cache(maxsize=4096)
+def _sample_rate(path: Path, byte_range: tuple[int, int] | None, stamp: str) -> int:
+    with closing(read_blocks(path, Span(byte_range=byte_range))) as blocks:
+        return next(blocks).rate
+
+
+def to_mono(channels: Samples) -> Samples:
+    """Average (frames, channels), or take the loudest channel if they would cancel out."""
+    if not (np.abs(channels) <= _LOUDEST).all():
+        raise UnusableAudioError(
+            "unreadable", "has samples that are not numbers, or far too large. Export it again."
+        )
+    if channels.shape[1] == 1:
+        return channels[:, 0]
+    mono: Samples = channels.mean(axis=1)
+    if len(mono):
+        powers = np.array([channel.var() for channel in channels.T])
+        # Unrelated channels add their powers. With less than half of that, they are in antiphase.
+        if mono.var() * len(powers) ** 2 < powers.sum() / 2:
+            return np.ascontiguousarray(channels[:, powers.argmax()])
+    return mono
+
+
+def _read_span(path: Path, span: Span, max_seconds: float) -> tuple[Samples, int]:
+    """Return the span's channels and their rate. No header's length is trusted."""
+    seconds = max_seconds if span.seconds is None else min(span.seconds, max_seconds)
+    parts, length = [], None
+    with closing(read_blocks(path, span)) as blocks:
+        for rate, offset, samples in blocks:
+            first, end = round(span.start * rate), offset + len(samples)
+            parts.append(samples[max(0, first - offset) :])
+            if end >= (span.start + seconds + _SECONDS_SHORT) * rate:
+                break
+        else:
+            length = end / rate
+    channels, needed = np.concatenate(parts), span.start + (span.seconds or 0)
+    if length is not None and (span.start > length or needed > length + _SECONDS_OVER):
         raise UnusableAudioError(
             "outside the recording",
-            f"ends at {length:.2f} s, but the row needs it up to {max(span.start, end):.2f} s. "
-            "Correct the offset and the duration, which are in seconds.",
+            f"ends at {length:.2f} s, but the row needs it up to {needed:.2f} s. Correct its "
+            "times, or give their unit, as in --column offset=NAME:ms. If the recording is cut "
+            "already, give --column offset= with no name.",
         )
-    if span.channels and max(span.channels) >= file.channels:
+    if span.channels and max(span.channels) >= channels.shape[1]:
         raise UnusableAudioError(
-            "outside the recording", f"has only {file.channels} channel(s). Correct the row."
+            "outside the recording", f"has only {channels.shape[1]} channel(s). Correct the row."
         )
-    if first := round(span.start * rate):
-        file.seek(first)
-    count: int = file.frames - first
-    return count if end > length - _SECONDS_SHORT else round((end - span.start) * rate)
+    if span.seconds is not None and (length is None or needed <= length - _SECONDS_SHORT):
+        channels = channels[: round((needed - span.start) * rate)]
+    if len(channels) > max_seconds * rate:
+        raise UnusableAudioError("too long", f"is longer than {max_seconds:g} s. Split it.")
+    return channels[:, list(span.channels)] if span.channels else channels, rate
 
 
 def load_audio(path: Path, max_seconds: float, span: Span = WHOLE) -> Samples:
-    with opened(path, span) as file:
-        rate = file.samplerate
-        limit = int(max_seconds * rate)
-        # A header's length can be an estimate, so only decoding tells.
-        channels = file.read(min(_seek(file, span), limit + 1), dtype="float32", always_2d=True)
-    if len(channels) > limit:
-        raise UnusableAudioError("too long", f"is longer than {max_seconds:g} s. Split it.")
-    if span.channels:
-        channels = channels[:, list(span.channels)]
-    require_numbers(channels)
-
-    mono = channels.mean(axis=1)
+    """Return a clip at 16 kHz. Little more than `max_seconds` is decoded of one that is longer."""
+    channels, rate = _read_span(path, span, max_seconds)
+    mono = to_mono(channels)
     samples: Samples = mono if rate == SAMPLE_RATE else soxr.resample(mono, rate, SAMPLE_RATE)
     if len(samples) < MIN_SECONDS * SAMPLE_RATE:
         raise UnusableAudioError(
             "too short", f"is shorter than {MIN_SECONDS * 1000:.0f} ms. Replace or remove it."
         )
     if np.ptp(mono) < SILENCE:
-        if np.ptp(channels[:, 0]) >= SILENCE:
-            raise UnusableAudioError("silent", "has channels that cancel out. Keep only one.")
         raise UnusableAudioError("silent", "is silent. Replace or remove it.")
     return samples

@@ -11,11 +11,16 @@ import numpy as np
 from speech_finetune.data.corpus import Corpus, by_kind
 from speech_finetune.data.example import Example, Examples, Remark, Row, Rows, raise_mistakes
 from speech_finetune.data.features import FRAMES_PER_SECOND
-from speech_finetune.data.measuring import measure_clips
+from speech_finetune.data.measuring import Measured, Unusable, measure_clips
 from speech_finetune.errors import FinetuneError, abridged, suggestion
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.modes import Mode
-from speech_finetune.vocab.chars import Spelling, durations_by_id
+from speech_finetune.vocab.chars import (
+    Spelling,
+    durations_as_respelled,
+    durations_by_id,
+    letters_of,
+)
 from speech_finetune.vocab.languages import find_language, iso_code
 from speech_finetune.vocab.text import UNK_ID
 from speech_finetune.vocab.vocabulary import Vocabulary
@@ -94,6 +99,7 @@ class Checker:
     ) -> None:
         self._architecture, self._mode = architecture, mode
         self._text, self._units, self._chars = vocabulary.text, vocabulary.units, vocabulary.chars
+        self._base_text = vocabulary.base_text
         self._max_seconds = min(max_seconds, longest_clip(architecture))
         known = self._text.language_ids
         self._code = cache(lambda written: find_language(written, known) or "")
@@ -131,16 +137,18 @@ class Checker:
         measures = measure_clips(clips, len(rows), self._max_seconds)
         for row, measure in zip(own, measures, strict=True):
             faults = list(self.mistakes(row)) if has_mistakes else []
-            if isinstance(measure, tuple):
+            if isinstance(measure, Unusable):
                 kind, explanation = measure
                 if kind == "too long" and self._max_seconds < longest_clip(self._architecture):
                     explanation += " Or raise data.max_seconds."
                 faults.append((kind, explanation))
-            self._admit(row, measure if isinstance(measure, int) else 0, faults, corpus)
+                measure = Measured(0, "")
+            self._admit(row, measure, faults, corpus)
         return corpus
 
-    def _admit(self, row: Row, frames: int, faults: list[Fault], corpus: Corpus) -> None:
+    def _admit(self, row: Row, clip: Measured, faults: list[Fault], corpus: Corpus) -> None:
         flaws: list[Fault] = []
+        frames = clip.frames
         language = self._code(row.language)
         pieces = self._pieces(row.text, "text", faults)
         source = [] if row.audio else self._pieces(row.source_text, "source text", faults)
@@ -152,6 +160,13 @@ class Checker:
                 "model.new_characters=true, or respell the text."
             )
             flaws.append(("unknown characters", explanation))
+        if changed := self._text.changed_characters(row.text):
+            corpus.changed_characters.update(changed)
+            explanation = (
+                f"the tokenizer rewrites {abridged([*map(repr, sorted(set(changed)))])}, so the "
+                "model would learn another spelling. Train with model.new_characters=true."
+            )
+            flaws.append(("changed characters", explanation))
         unit_ids = spelling = None
         if language and (row.units or (self._mode and self._mode.trains_units)):
             try:
@@ -175,6 +190,7 @@ class Checker:
                 unit_ids,
                 self._text.as_source(source, self._code(row.source_language)) if source else None,
                 spelling,
+                clip.digest,
             )
         )
         corpus.frames += frames
@@ -207,6 +223,9 @@ class Checker:
             raise _UnusableUnitsError("no durations", "target.durations is missing.")
         spelling = self._chars.spell(self._text.as_target(pieces, language), self._text)
         durations, count = row.durations, len(spelling.ids)
+        if self._base_text and len(durations) != count:
+            letters = (letters_of(row.text, text) for text in (self._base_text, self._text))
+            durations = durations_as_respelled(durations, *letters)
         if UNK_ID in pieces:
             durations = durations_by_id(durations, row.text, self._text)
         if len(durations) != count or sum(durations) != len(row.units) or min(durations) < 0:

@@ -9,6 +9,7 @@ from pathlib import Path
 from speech_finetune.data.example import Examples, Remark
 from speech_finetune.data.features import FRAMES_PER_SECOND
 from speech_finetune.errors import abridged
+from speech_finetune.results import character_counts
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Corpus:
         self.flawed: list[Remark] = []
         """Rows that are used, though not in full."""
         self.unknown_characters = Counter[str]()
+        self.changed_characters = Counter[str]()
         self.prepare_flags: list[str] = []
 
     def __len__(self) -> int:
@@ -39,6 +41,8 @@ class Corpus:
         for verdict, remarks in ("skipped", self.skipped), ("used in part", self.flawed):
             if remarks:
                 log.warning("%s: %d %s.%s", self.manifest, len(remarks), verdict, by_kind(remarks))
+        for line in character_counts(self.unknown_characters, self.changed_characters):
+            log.warning("%s: %s", self.manifest, line)
         if remedy := self.remedy():
             log.warning("%s", remedy.lstrip())
 
@@ -66,9 +70,10 @@ class Corpus:
 
 
 def by_kind(remarks: list[Remark]) -> str:
-    lines = defaultdict(list)
+    lines, is_mixed = defaultdict(list), len({remark.manifest for remark in remarks}) > 1
     for remark in remarks:
-        lines[remark.kind].append(f"line {remark.line}: {remark.explanation}")
+        file = f"{remark.manifest}, " * is_mixed
+        lines[remark.kind].append(f"{file}line {remark.line}: {remark.explanation}")
     return "".join(
         f"\n  {kind} ({len(listed)}):\n    " + abridged(listed, 5, "\n    ")
         for kind, listed in lines.items()

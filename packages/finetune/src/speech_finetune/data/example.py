@@ -78,6 +78,8 @@ class Example:
     source_ids: Sequence[int] | None = None
     spelling: Spelling | None = None
     """For v2's units, with their durations."""
+    digest: str = ""
+    """Of the recording's file."""
 
 
 class Lengths(NamedTuple):
@@ -123,7 +125,7 @@ class Examples(Spool[Example]):
         super().__init__()
         self._manifests: list[Path] = []
         self._lengths = array("i")
-        self._digest = hashlib.sha256()
+        self._digest, self._recordings = hashlib.sha256(), hashlib.sha256()
         self.texts = 0
         """How many have a text as their source."""
 
@@ -136,6 +138,11 @@ class Examples(Spool[Example]):
         """Of the lengths and ids, which stay the same when the files move."""
         return self._digest.hexdigest()[:12]
 
+    @property
+    def recordings_digest(self) -> str:
+        """Of the recordings' bytes, and of where each clip starts in its file."""
+        return self._recordings.hexdigest()[:12]
+
     def append(self, example: Example) -> None:
         if self._manifests[-1:] != [example.row.manifest]:
             self._manifests.append(example.row.manifest)
@@ -145,18 +152,21 @@ class Examples(Spool[Example]):
         self._lengths += lengths
         self._lengths.append(len(example.spelling.ids) if example.spelling else 0)
         self._digest.update(lengths.tobytes() + b"".join(_ids(example)))
+        span = example.row.span
+        self._recordings.update(f"{example.digest} {span.start:.3f} {span.channels}".encode())
         self.texts += not example.frames
 
     def _flatten(self, example: Example) -> tuple[Any, ...]:
         row = replace(example.row, units=None, durations=None) if example.unit_ids else example.row
-        return len(self._manifests) - 1, _plain_row(row), example.frames, *_ids(example)
+        sizes = example.frames, example.digest
+        return len(self._manifests) - 1, _plain_row(row), *sizes, *_ids(example)
 
     def _restore(self, values: tuple[Any, ...]) -> Example:
-        manifest, row, frames, *ids = values
+        manifest, row, frames, digest, *ids = values
         text, units, source = (array("i", one) for one in ids[:3])
         spelling = Spelling(*(np.frombuffer(one, np.int64) for one in ids[3:])) if ids[3:] else None
         restored = _restored_row(self._manifests[manifest], row)
-        return Example(restored, frames, text, units or None, source or None, spelling)
+        return Example(restored, frames, text, units or None, source or None, spelling, digest)
 
 
 def _plain_row(row: Row) -> tuple[Any, ...]:

@@ -9,14 +9,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from speech_finetune.data.audio import WHOLE, Span
+from speech_finetune.data.audio import WHOLE, Span, UnusableAudioError, sample_rate_of
 from speech_finetune.data.example import Remark, Row, Rows, raise_mistakes
 from speech_finetune.data.formats.corpora import audio_folders
 from speech_finetune.data.formats.detection import read_entries
-from speech_finetune.data.formats.entry import Entry, RowError, numbers_of, unit_set_of
+from speech_finetune.data.formats.entry import (
+    MOST_BAD_ROWS,
+    NOT_READ_FURTHER,
+    Entry,
+    RowError,
+    numbers_of,
+    unit_set_of,
+)
 from speech_finetune.data.formats.splits import metadata_in
 from speech_finetune.errors import FinetuneError
-from speech_finetune.files import user_path
+from speech_finetune.files import require_ordinary_packing, user_path
 from speech_finetune.modes import Mode
 from speech_finetune.reading import Reading
 from speech_finetune.vocab.languages import is_same_language
@@ -58,11 +65,14 @@ def scan_manifest(
         reading = reading if path.parent == folder else replace(reading, split=None)
     elif path.exists() and not path.is_file():
         raise FinetuneError(f"{path} can be read only once. Save it to a file first.")
+    require_ordinary_packing(path)
     rows, languages = Rows(path, reading), set()
     folders = [*filter(None, [reading.audio_root]), path.parent, *audio_folders(path), Path()]
     folders = [folder for folder in folders if os.path.isdir(folder)]  # noqa: PTH112
     needs_text = mode is Mode.TEXT_TO_TEXT
     for line, entry in read_entries(path, reading, rows.mistakes, use=use, needs_text=needs_text):
+        if len(rows.mistakes) > MOST_BAD_ROWS:
+            break
         if entry is None:
             explanation = "the cut has no supervision. Add one, or remove the cut."
             rows.empty.append(Remark(path, line, "no text", explanation))
@@ -81,6 +91,8 @@ def scan_manifest(
             languages.add(row.language)
         except RowError as error:
             rows.mistakes.append(Remark(path, line, error.kind, str(error)))
+    if len(rows.mistakes) > MOST_BAD_ROWS:
+        rows.mistakes.append(Remark(path, rows.mistakes[-1].line, "malformed", NOT_READ_FURTHER))
     if not (rows or rows.mistakes or rows.empty):
         raise FinetuneError(f"{path} has no rows. Add one for each recording.")
     given = reading.tgt_lang
@@ -102,6 +114,7 @@ def _row(
         )
     if entry.audio.strip() and mode is not Mode.TEXT_TO_TEXT:
         audio, span = _find_audio(entry.audio, entry.span, folders)
+        span = _in_seconds(audio, span) if entry.counts_samples else span
         return Row(path, line, audio, entry.text, language, None, span)
     if mode is not Mode.TEXT_TO_TEXT and ((mode and mode.needs_audio) or not entry.source_text):
         remedy = ", or use --mode TEXT_TO_TEXT" if entry.source_text else ""
@@ -112,6 +125,15 @@ def _row(
     return Row(
         path, line, None, entry.text, language, None, WHOLE, entry.source_text, source_language
     )
+
+
+def _in_seconds(audio: Path, span: Span) -> Span:
+    """From a span that counts the recording's samples."""
+    try:
+        rate = sample_rate_of(audio, span)
+    except UnusableAudioError:
+        return span  # The check of its audio will say what is wrong, and skip the row.
+    return span._replace(start=span.start / rate, seconds=span.seconds and span.seconds / rate)
 
 
 def _find_audio(written: str, span: Span, folders: list[Path]) -> tuple[Path, Span]:

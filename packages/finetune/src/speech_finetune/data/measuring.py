@@ -11,26 +11,42 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-import soundfile
 import torch
 
+from speech_finetune.cache_folder import cache_folder, file_stamp
 from speech_finetune.data.audio import WHOLE, Span, UnusableAudioError, load_audio
+from speech_finetune.data.decoding.packets import DECODER_VERSION
+from speech_finetune.data.digests import recording_digest
 from speech_finetune.data.features import frame_count
-from speech_finetune.files import user_path
 from speech_finetune.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-_FILE = "audio-checks-1.sqlite"
+_FILE = "audio-checks-2.sqlite"
 """A release that measures differently takes the next number."""
 _CLIPS_IN_FLIGHT = 1024
 _SETTLED_NANOSECONDS = 2 * 10**9
 """File times are coarse, so a file this new could change again and keep them."""
 
 Clip = tuple[Path, Span]
-Measure = int | tuple[str, str]
-"""A frame count, or the kind of a fault and an explanation."""
+
+
+class Measured(NamedTuple):
+    """A clip that can be used."""
+
+    frames: int
+    digest: str
+    """Of its file's bytes."""
+
+
+class Unusable(NamedTuple):
+    kind: str
+    explanation: str
+
+
+Measure = Measured | Unusable
 
 
 def measure_clips(
@@ -53,43 +69,42 @@ def measure_clips(
             progress.update(len(group))
             for clip in group:
                 if clip is None:
-                    yield 0
-                elif isinstance(result := known[clip], int):
+                    yield Measured(0, "")
+                elif isinstance(result := known[clip], Measured):
                     yield result
                 else:
-                    yield result[0], f"{clip[0]} {result[1]}"
+                    yield result._replace(explanation=f"{clip[0]} {result.explanation}")
 
 
 def _measure(max_seconds: float, clip: Clip) -> Measure:
     try:
-        return frame_count(load_audio(clip[0], max_seconds, clip[1]))
+        frames = frame_count(load_audio(clip[0], max_seconds, clip[1]))
     except UnusableAudioError as error:
-        return error.kind, str(error)
+        return Unusable(error.kind, str(error))
+    return Measured(frames, recording_digest(*clip))
+
+
+def _from_json(text: str) -> Measure:
+    first, second = json.loads(text)
+    return Measured(first, second) if isinstance(first, int) else Unusable(first, second)
 
 
 def _stamp(path: Path) -> str | None:
-    """Changes whenever the file does. A program can set the time of writing, but not ctime."""
+    """None if the file's measures must not be remembered."""
     try:
         status = path.stat()
     except OSError:
         return None
     if time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
         return None
-    parts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return f"{parts} {soundfile.__libsndfile_version__}"
-
-
-def _cache_folder() -> Path:
-    if own := os.environ.get("SPEECH_FINETUNE_CACHE"):
-        return user_path(own)
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "speech-finetune"
+    return f"{file_stamp(status)} {DECODER_VERSION}"
 
 
 class _Memory:
     """If the file cannot be used, every clip is simply decoded."""
 
     def __init__(self, max_seconds: float) -> None:
-        self._path, self._max_seconds = _cache_folder() / _FILE, max_seconds
+        self._path, self._max_seconds = cache_folder() / _FILE, max_seconds
         self._database: sqlite3.Connection | None = None
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +124,7 @@ class _Memory:
             with self._database as database:
                 database.execute("BEGIN")  # Or each query would lock the file anew.
                 return {
-                    clip: json.loads(measure)
+                    clip: _from_json(measure)
                     for clip, stamp in stamps.items()
                     for (measure,) in database.execute(query, (*self._key(clip), stamp))
                 }
@@ -122,7 +137,7 @@ class _Memory:
         rows = [
             (*self._key(clip), stamps[clip], json.dumps(measure))
             for clip, measure in found.items()
-            if stamps[clip] and (isinstance(measure, int) or measure[0] != "unreadable")
+            if stamps[clip] and measure[0] != "unreadable"
         ]
         if rows and self._database is not None:
             try:

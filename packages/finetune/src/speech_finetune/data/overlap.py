@@ -1,63 +1,58 @@
 """Rows of one file whose source is also in another, which would flatter a score."""
 
-import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import lru_cache, partial
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
-from speech_finetune.data.audio import Span
-from speech_finetune.data.example import Remark, Row, Rows
+from speech_finetune.data.audio import Span, extent_of
+from speech_finetune.data.digests import recording_digest
+from speech_finetune.data.example import Examples, Remark, Row, Rows
 
 _SHARED_SECONDS = 0.05
 """Neighbouring clips may share this much, by rounding."""
 
+Sourced = Iterable[tuple[Row, str]]
+"""Rows, each with the digest of its recording. That is empty for a text."""
+
 
 def overlap(rows: Rows, others: Rows) -> Iterator[Remark]:
     """A copy of a recording under another name counts, but not one that was encoded anew."""
-    sizes = _sizes(rows) & _sizes(others)
-    digest = lru_cache(maxsize=1024)(_digest)
+    sizes = set(map(_size, rows)) & set(map(_size, others))
 
-    def source_of(row: Row) -> object:
-        if row.audio is None:
-            return row.source_text.casefold() or None
-        if _size(row.audio) in sizes:  # Only those need be read.
-            return digest(row.audio), row.span.byte_range
-        return None
+    def sourced(own: Rows) -> Sourced:
+        for row in own:
+            if row.audio is None:
+                yield row, ""
+            elif _size(row) in sizes:  # Only those need be read.
+                yield row, recording_digest(row.audio, row.span)
 
-    places = defaultdict(list)
-    for other in others:
-        if source := source_of(other):
-            places[source].append((other.line, other.span))
-    for row in rows:
-        for line, span in places.get(source_of(row), ()):
-            if _meet(row.span, span):
-                what = "recording" if row.audio else "source text"
-                explanation = (
-                    f"the same {what} is in {others.manifest}, line {line}. Remove it from one."
-                )
-                yield Remark(row.manifest, row.line, "overlap", explanation)
-                break
+    return _shared(sourced(rows), sourced(others))
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size
+def overlap_of_examples(examples: Examples, others: Examples) -> Iterator[Remark]:
+    """The same for rows that have been checked, which needs no file to be read."""
+    own, theirs = (((one.row, one.digest) for one in group) for group in (examples, others))
+    return _shared(own, theirs)
 
 
-def _sizes(rows: Rows) -> set[int]:
-    return {_size(row.audio) for row in rows if row.audio}
+def _shared(rows: Sourced, others: Sourced) -> Iterator[Remark]:
+    """Only `rows` are held in memory, since `others` may be a large training set."""
+    waiting = defaultdict(list)
+    for row, digest in rows:
+        waiting[digest or row.source_text.casefold()].append((row.manifest, row.line, row.span))
+    waiting.pop("", None)
+    for other, digest in others:
+        places = waiting.get(digest or other.source_text.casefold(), [])
+        for place in [place for place in places if _meet(place[2], other.span)]:
+            places.remove(place)
+            what = "recording" if digest else "source text"
+            explanation = f"the same {what} is in {other.place}. Remove it from one."
+            yield Remark(*place[:2], "overlap", explanation)
 
 
-def _digest(path: Path) -> bytes | Path:
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            for piece in iter(partial(file.read, 1 << 20), b""):
-                digest.update(piece)
-    except OSError:  # That has a remark of its own.
-        return path.resolve()
-    return digest.digest()
+def _size(row: Row) -> int:
+    extent = row.audio and extent_of(row.audio, row.span)
+    return extent.end - extent.start if extent else 0
 
 
 def _meet(first: Span, second: Span) -> bool:

@@ -6,7 +6,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from speech_finetune.data.audio import SILENCE, Span, UnusableAudioError, opened, require_numbers
+from speech_finetune.data.audio import (
+    SILENCE,
+    Samples,
+    Span,
+    UnusableAudioError,
+    read_blocks,
+    to_mono,
+)
 
 _STEPS_PER_SECOND = 50
 _STEPS_IN_BLOCK = 3000
@@ -46,13 +53,23 @@ def cut_at_pauses(path: Path, max_seconds: float) -> list[Span]:
 
 def _power(path: Path) -> tuple[NDArray[np.float64], float]:
     """The variance of each short step, and a step's seconds."""
-    with opened(path) as file:
-        size, parts = max(1, file.samplerate // _STEPS_PER_SECOND), []
-        while len(block := file.read(size * _STEPS_IN_BLOCK, "float32", always_2d=True)):
-            require_numbers(block)
-            mono = np.pad(block.mean(axis=1), (0, -len(block) % size), "edge")
-            parts.append(mono.reshape(-1, size).var(axis=1, dtype=np.float64))
-        return np.concatenate(parts), size / file.samplerate
+    held: list[Samples] = []
+    parts, done = [], 0
+
+    def add(channels: Samples) -> None:
+        mono = np.pad(to_mono(channels), (0, -len(channels) % size), "edge")
+        parts.append(mono.reshape(-1, size).var(axis=1, dtype=np.float64))
+
+    for rate, offset, samples in read_blocks(path):
+        size = max(1, rate // _STEPS_PER_SECOND)
+        held.append(samples)
+        if (count := (offset + len(samples) - done) // size * size) >= size * _STEPS_IN_BLOCK:
+            whole, rest = np.split(np.concatenate(held), [count])
+            add(whole)
+            held, done = [rest], done + count
+    if len(rest := np.concatenate(held)):
+        add(rest)
+    return np.concatenate(parts), size / rate
 
 
 def _within(

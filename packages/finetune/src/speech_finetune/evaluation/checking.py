@@ -61,6 +61,7 @@ def check_file(
         hours_by_language={code: by_language[code] / 3600 for code in sorted(by_language)},
         lengths={bound: lengths[bound] for bound in _BINS if bound <= max(lengths, default=0)},
         unknown_characters=dict(corpus.unknown_characters.most_common()),
+        changed_characters=dict(corpus.changed_characters.most_common()),
         problems=problems,
     )
 

@@ -6,14 +6,15 @@ from pathlib import Path
 from speech_finetune.data.example import Row
 from speech_finetune.errors import FinetuneError
 from speech_finetune.evaluation.inference import Translation
-from speech_finetune.files import require_writable, write_json_lines
+from speech_finetune.files import require_not_among, require_writable, write_json_lines
 
 _OPENING = b'{"hypothesis": '
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     """Only earlier hypotheses may be replaced, so that a slip cannot cost a manifest."""
     require_writable(path)
+    require_not_among(path, inputs, "--hypotheses")
     if not path.exists():
         return
     if path.is_file():
@@ -28,10 +29,12 @@ def write_hypotheses(
 ) -> None:
     """`transcripts` is empty if the speech was not recognised."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    is_mixed = len({row.manifest for row in rows}) > 1
     write_json_lines(
         path,
         (
             {"hypothesis": text, "reference": row.text, "line": row.line}
+            | ({"file": str(row.manifest)} if is_mixed else {})
             | _source(row)
             | ({"units": list(units)} if units else {})
             | ({"transcript": transcripts[index]} if transcripts else {})

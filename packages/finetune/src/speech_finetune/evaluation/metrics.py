@@ -1,33 +1,81 @@
 """Scores, each from 0 to 100 (error rates can pass 100)."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import jiwer
+import regex
 from sacrebleu.metrics import BLEU, CHRF  # type: ignore[attr-defined]
 
 from speech_finetune.vocab.units import without_repeats
 
-# Written without spaces between words, so BLEU counts their characters.
-_UNSPACED_LANGUAGES = frozenset({"cmn", "cmn_Hant", "yue", "jpn", "tha", "lao", "mya", "khm"})
+_LETTER = regex.compile(r"\p{L}")
+# Unicode's class for lines that only a dictionary can break has Thai, Lao, Khmer, Burmese and more.
+_UNSPACED_LETTER = regex.compile(
+    r"(?=\p{L})[\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}"
+    r"\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}\p{Buginese}]"
+)
+_UNSPACED_SHARE = 0.25
+"""Less than half, since one Latin name has as many letters as a Chinese clause."""
+_PUNCTUATION = regex.compile(r"\p{P}")
 
 
 def text_scores(
     references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str]
-) -> dict[str, float]:
-    """Compare the texts as they are: case and punctuation count."""
+) -> dict[str, Any]:
+    """Return the fields of `Scores` for texts. Canonically equal texts count as equal.
 
-    def for_bleu(texts: Sequence[str]) -> list[str]:
-        return [
-            " ".join(text) if language in _UNSPACED_LANGUAGES else text
-            for text, language in zip(texts, languages, strict=True)
-        ]
-
-    bleu = BLEU(force=True).corpus_score(for_bleu(hypotheses), [for_bleu(references)])
+    Args:
+        references: The right texts.
+        hypotheses: The model's, in the same order.
+        languages: Each row's tag. Rows that share one are tokenised alike for BLEU.
+    """
+    references, hypotheses = list(map(_nfc, references)), list(map(_nfc, hypotheses))
+    plain = list(map(_normalized, references)), list(map(_normalized, hypotheses))
+    chrf = CHRF(word_order=2)
     return {
-        "wer": 100.0 * jiwer.wer(list(references), list(hypotheses)),
-        "cer": 100.0 * jiwer.cer(list(references), list(hypotheses)),
-        "bleu": min(100.0, bleu.score),  # Rounding lifts a perfect score just past 100.
-        "chrf": CHRF(word_order=2).corpus_score(hypotheses, [references]).score,
+        "wer": 100.0 * jiwer.wer(references, hypotheses),
+        "cer": 100.0 * jiwer.cer(references, hypotheses),
+        "normalized_wer": 100.0 * jiwer.wer(*plain),
+        "normalized_cer": 100.0 * jiwer.cer(*plain),
+        "chrf": chrf.corpus_score(hypotheses, [references]).score,
+        "chrf_signature": str(chrf.get_signature()),
+        **_bleu(references, hypotheses, languages),
+    }
+
+
+def _nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _normalized(text: str) -> str:
+    """Without case and punctuation. Combining marks stay, since many scripts spell with them."""
+    return " ".join(_nfc(_PUNCTUATION.sub("", text.casefold())).split())
+
+
+def _bleu(
+    references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str]
+) -> dict[str, Any]:
+    """BLEU counts characters for a language whose references have no spaces between words."""
+    letters, unspaced = Counter[str](), Counter[str]()
+    for text, language in zip(references, languages, strict=True):
+        letters[language] += len(_LETTER.findall(text))
+        unspaced[language] += len(_UNSPACED_LETTER.findall(text))
+    by_character = {one for one in letters if unspaced[one] > _UNSPACED_SHARE * letters[one]}
+    is_mixed = 0 < len(by_character) < len(letters)
+
+    def split(texts: Sequence[str]) -> list[str]:
+        pairs = zip(texts, languages, strict=True)
+        return [" ".join(text) if is_mixed and own in by_character else text for text, own in pairs]
+
+    bleu = BLEU(force=True, tokenize="char" if by_character and not is_mixed else "13a")
+    score = bleu.corpus_score(split(hypotheses), [split(references)]).score
+    signature = str(bleu.get_signature())
+    return {
+        "bleu": min(100.0, score),  # Rounding lifts a perfect score just past 100.
+        "bleu_signature": signature.replace("tok:13a", "tok:13a+char") if is_mixed else signature,
     }
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.data.check import check_rows, require_mode
@@ -23,7 +25,7 @@ from speech_finetune.results import Scores
 
 def score(
     source: ModelSource,
-    manifest: Path,
+    manifests: Sequence[Path],
     *,
     batch_size: int,
     beam_size: int,
@@ -38,14 +40,17 @@ def score(
 ) -> Scores:
     chosen_device = choose_device(device)
     if hypotheses_file is not None:
-        check_destination(hypotheses_file)
+        check_destination(hypotheses_file, manifests)
     if mode:
         require_mode(source.architecture, mode, source.name)
     with_units = mode.trains_units if mode else source.architecture.has_t2u
-    listed = read_manifest(manifest, with_units=with_units, mode=mode, reading=reading)
-    corpus = check_rows(listed, source.architecture, source.vocabulary, mode, model=source.name)
-    corpus.report()
-    examples, lengths = corpus.examples, corpus.examples.lengths
+    read = partial(read_manifest, with_units=with_units, mode=mode, reading=reading)
+    examples, corpora = Examples(), []
+    for listed in list(map(read, manifests)):
+        parts = source.architecture, source.vocabulary, mode
+        corpora.append(check_rows(listed, *parts, examples=examples, model=source.name))
+        corpora[-1].report()
+    lengths = examples.lengths
     rows = [example.row for example in examples]
     listener = None
     if asr:
@@ -57,8 +62,8 @@ def score(
     model = Inference(
         source,
         chosen_device,
-        with_speech=bool(corpus.clips),
-        with_text=bool(corpus.texts),
+        with_speech=any(corpus.clips for corpus in corpora),
+        with_text=any(corpus.texts for corpus in corpora),
         with_t2u=bool(lengths.units.any() or references or asr),
     )
 
@@ -73,7 +78,7 @@ def score(
                 translations = model.translate(
                     (batch.features, batch.frames, batch.source_texts),
                     [rows[index].language for index in indices],
-                    [f"line {line}" for _, line in batch.places],
+                    [rows[index].place for index in indices],
                     beam_size,
                     spoken=[row for row, index in enumerate(indices) if asr or index in references],
                 )
@@ -88,7 +93,7 @@ def score(
             f"{source.name}: the loss is not a number, so the weights are damaged. "
             "Use another copy."
         )
-    scores: dict[str, float] = {}
+    scores: dict[str, Any] = {}
     if not loss_only:
         texts = [row.text for row in rows], [one.text for one in hypotheses]
         scores |= text_scores(*texts, [row.language for row in rows])
@@ -101,7 +106,7 @@ def score(
         write_hypotheses(hypotheses_file, rows, hypotheses, transcripts)
     return Scores(
         examples=len(examples),
-        skipped=len(corpus.skipped),
+        skipped=sum(len(corpus.skipped) for corpus in corpora),
         text_loss=text_loss,
         unit_loss=unit_loss,
         duration_loss=duration_loss,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from speech_finetune.data.audio import SAMPLE_RATE, Samples, UnusableAudioError, opened
+from speech_finetune.data.audio import SAMPLE_RATE, Samples
 from speech_finetune.errors import first_line, raise_all
 from speech_finetune.files import atomic_path, require_writable
 
@@ -38,7 +38,7 @@ def destinations(folder: Path, stems: Sequence[str], inputs: Sequence[Path]) -> 
 
 
 def _is_ours(path: Path) -> bool:
-    with suppress(UnusableAudioError), opened(path) as file:
+    with suppress(soundfile.SoundFileError), soundfile.SoundFile(bytes(path)) as file:
         return bool(file.software.startswith(_SOFTWARE))
     return False
 

@@ -10,7 +10,7 @@ from speech_finetune.data.audio import WHOLE, Span, UnusableAudioError, load_aud
 from speech_finetune.data.batch import pad_features, source_ids_of
 from speech_finetune.data.check import NO_TEXT_ENCODER, longest_clip, unknown_language
 from speech_finetune.data.features import FRAMES_PER_SECOND, filterbank
-from speech_finetune.data.measuring import measure_clips
+from speech_finetune.data.measuring import Measured, measure_clips
 from speech_finetune.data.pauses import cut_at_pauses
 from speech_finetune.data.sampler import BatchLimits, batches_by_length
 from speech_finetune.errors import FinetuneError, abridged, raise_all
@@ -170,10 +170,10 @@ def _parts(paths: Sequence[Path], max_seconds: float) -> list[_Part]:
     parts, problems = [], []
     measures = list(measure_clips(((path, WHOLE) for path in paths), len(paths), max_seconds))
     for file, (path, measure) in enumerate(zip(paths, measures, strict=True)):
-        if isinstance(measure, int):
-            parts.append(_Part(file, WHOLE, measure))
-        elif measure[0] != "too long":
-            problems.append(measure[1])
+        if isinstance(measure, Measured):
+            parts.append(_Part(file, WHOLE, measure.frames))
+        elif measure.kind != "too long":
+            problems.append(measure.explanation)
         else:
             try:
                 spans = cut_at_pauses(path, max_seconds)

@@ -1,6 +1,5 @@
 """Other weights that compute the same, for libraries that can describe fewer models than we."""
 
-import logging
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -13,8 +12,6 @@ from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model
 from speech_finetune.errors import FinetuneError
 from speech_finetune.model.architecture import Architecture
-
-log = logging.getLogger(__name__)
 
 _EMBEDDINGS = ("frontend.embed.weight", "frontend.embed_char.weight")
 _READOUTS = ("final_proj.weight", "duration_predictor.proj.weight")
@@ -80,12 +77,3 @@ def require_described(name: str, wanted: Architecture, read: Architecture, libra
                 f"{name} has {field} = {value}, and {library} could only build it with "
                 f"{getattr(read, field)}. Export it in the other format."
             )
-
-
-def warn_of_positions(source: ModelSource, library: str, first: int) -> None:
-    if (own := source.architecture.text_first_position) != first:
-        log.warning(
-            "%s counts text positions from %d, and %s from %d, so its outputs will differ there. "
-            "To avoid that, train it with model.text_positions=%s.",
-            *(source.name, own, library, first, library),
-        )

@@ -6,33 +6,42 @@ from pathlib import Path
 
 from speech_finetune.checkpoint.store import open_model
 from speech_finetune.errors import FinetuneError
-from speech_finetune.exporting.to_meta import write_meta
+from speech_finetune.exporting.to_meta import require_metas_positions, write_meta
 from speech_finetune.exporting.to_transformers import write_transformers
 from speech_finetune.files import atomic_path, require_writable
+from speech_finetune.locking import lock_beside, locked
 
 
 def export_folder(
-    model: str, weights: Path | None, out: Path, kind: str, vocoder: str | None
+    model: str,
+    weights: Path | None,
+    out: Path,
+    kind: str,
+    vocoder: str | None,
+    *,
+    allow_other_outputs: bool,
 ) -> Path:
     out = out.resolve()
     require_writable(out)
-    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
-        raise FinetuneError(f"{out} exists, and is not an empty folder. Choose another --out.")
-    if out == Path.cwd():
+    if out == Path.cwd() and not any(out.iterdir()):
         raise FinetuneError("--out is the working folder, which would be replaced. Name a new one.")
     if vocoder and kind == "meta":
         raise FinetuneError("Meta's code loads its vocoder separately. Leave out --vocoder.")
-    source = open_model(model, weights)
-    if vocoder:
-        from speech_finetune.speech.vocoder_sources import open_vocoder  # It imports transformers.
+    with locked(lock_beside(out), out):
+        if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+            raise FinetuneError(f"{out} exists, and is not an empty folder. Choose another --out.")
+        source = open_model(model, weights)
+        if kind == "meta" and not allow_other_outputs:
+            require_metas_positions(source)
+        if vocoder:
+            from speech_finetune.speech.vocoder_sources import open_vocoder  # It is slow to import.
 
-        chosen = open_vocoder(vocoder, source)
-        source = replace(source, read_vocoder=lambda: chosen)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(out) as scratch:
-        scratch.mkdir()
-        if kind == "meta":
-            write_meta(source, scratch, out)
-        else:
-            write_transformers(source, scratch)
+            chosen = open_vocoder(vocoder, source)
+            source = replace(source, read_vocoder=lambda: chosen)
+        with atomic_path(out) as scratch:
+            scratch.mkdir()
+            if kind == "meta":
+                write_meta(source, scratch, out)
+            else:
+                write_transformers(source, scratch)
     return out

@@ -11,15 +11,25 @@ from speech_finetune.checkpoint import assembly, cards
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.tensors import write_torch_file
 from speech_finetune.errors import FinetuneError
-from speech_finetune.exporting.equivalent import load_plain, require_described, warn_of_positions
+from speech_finetune.exporting.equivalent import load_plain, require_described
 from speech_finetune.files import write_text
 from speech_finetune.model.architecture import FIRST_POSITIONS, MEDIUM, Architecture
 from speech_finetune.vocab.pieces import character_model, without_marks
 from speech_finetune.vocab.text import BOS_ID, DATA_TAG_COUNT
 from speech_finetune.vocab.units import UnitTokenizer
 
-_NAME = "meta"
 _CHECKPOINT, _TOKENIZER, _CHARACTERS = "checkpoint.pt", "tokenizer.model", "char_tokenizer.model"
+
+
+def require_metas_positions(source: ModelSource) -> None:
+    """Nothing in a card can change where Meta's code starts to count."""
+    if (own := source.architecture.text_first_position) != (metas := FIRST_POSITIONS["meta"]):
+        raise FinetuneError(
+            f"{source.name} counts text positions from {own}, and Meta's code from {metas}, so it "
+            "would write other text there. Use --format transformers, or train it on with "
+            "model.text_positions=meta. For Meta's own weights, unchanged, those are the right "
+            "positions: add --allow-other-outputs."
+        )
 
 
 def write_meta(source: ModelSource, folder: Path, home: Path) -> None:
@@ -48,7 +58,6 @@ def write_meta(source: ModelSource, folder: Path, home: Path) -> None:
     write_text(folder / cards.CARD_IN_FOLDER, yaml.safe_dump(card, sort_keys=False))
     read = cards.card_architecture(str(folder / cards.CARD_IN_FOLDER))
     require_described(source.name, described, read, "Meta's code")
-    warn_of_positions(source, _NAME, FIRST_POSITIONS[_NAME])
 
     architecture, state = load_plain(source, wider)
     if architecture.has_text_encoder and not architecture.tie_text_encoder:

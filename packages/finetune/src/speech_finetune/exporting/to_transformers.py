@@ -1,5 +1,6 @@
 """A folder for transformers' `from_pretrained` and `AutoProcessor`."""
 
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -8,24 +9,20 @@ from typing import Any
 from torch import Tensor
 
 from speech_finetune.checkpoint import assembly, huggingface
+from speech_finetune.checkpoint.huggingface import swapped
 from speech_finetune.checkpoint.renaming import foreign_name
 from speech_finetune.checkpoint.source import ModelSource, Vocoder
 from speech_finetune.checkpoint.tensors import write_tensors
 from speech_finetune.data.audio import SAMPLE_RATE
-from speech_finetune.exporting.equivalent import (
-    Plain,
-    load_plain,
-    require_described,
-    warn_of_positions,
-)
-from speech_finetune.files import write_json
+from speech_finetune.defaults import BEAM_SIZE
+from speech_finetune.exporting.equivalent import Plain, load_plain, require_described
+from speech_finetune.files import write_json, write_text
 from speech_finetune.model.architecture import (
     FBANK_BINS,
-    FIRST_POSITIONS,
     FRAMES_PER_POSITION,
     Architecture,
 )
-from speech_finetune.vocab.text import BOS_ID, EOS_ID, PAD_ID, TextTokenizer
+from speech_finetune.vocab.text import BOS_ID, EOS_ID, UNK_ID, TextTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +34,7 @@ _TASKS = {
     (False, False): ["ForSpeechToText"],
 }
 """By whether the model has a text encoder, and a text-to-unit part."""
+_MOST_NEW_TOKENS = 1024
 _PROCESSOR = {"processor_class": "SeamlessM4TProcessor"}
 _FEATURES = {
     "feature_extractor_type": "SeamlessM4TFeatureExtractor",
@@ -45,12 +43,6 @@ _FEATURES = {
     "sampling_rate": SAMPLE_RATE,
     "stride": FRAMES_PER_POSITION,
     "return_attention_mask": True,
-}
-_CONTROL_IDS = {
-    "pad_token_id": PAD_ID,
-    "bos_token_id": BOS_ID,
-    "eos_token_id": EOS_ID,
-    "decoder_start_token_id": EOS_ID,
 }
 
 
@@ -61,7 +53,6 @@ def write_transformers(source: ModelSource, folder: Path) -> None:
     wider = replace(wider, t2u_conv_dim=max(own.t2u_conv_dim, own.model_dim))
     config = _config(wider)
     require_described(source.name, wider, huggingface.read_architecture(source.name, config), _NAME)
-    warn_of_positions(source, _NAME, FIRST_POSITIONS[_NAME])
 
     vocoder = source.read_vocoder() if own.has_t2u else None
     if units := source.vocabulary.units:
@@ -73,7 +64,8 @@ def write_transformers(source: ModelSource, folder: Path) -> None:
                 "and can make only text. --vocoder adds one.",
                 source.name,
             )
-    model = load_plain(source, wider)
+    model, pad = load_plain(source, wider), config["pad_token_id"]
+    huggingface.swap_pad_rows(model.state, pad)
     is_tied = all(
         model.state[name] is model.state[table]
         for name, table in assembly.TIES.values()
@@ -85,8 +77,38 @@ def write_transformers(source: ModelSource, folder: Path) -> None:
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", _generation(source, vocoder))
     write_json(folder / "preprocessor_config.json", _FEATURES | _PROCESSOR)
-    write_json(folder / "tokenizer_config.json", _tokenizer(source.vocabulary.text) | _PROCESSOR)
+    write_json(folder / "tokenizer_config.json", _tokenizer(source.vocabulary.text, pad))
     (folder / huggingface.TOKENIZER).write_bytes(source.vocabulary.text.model)
+    _write_fast_tokenizer(folder, pad)
+
+
+def _write_fast_tokenizer(folder: Path, pad: int) -> None:
+    """Left to convert the SentencePiece file itself, transformers would give padding the id 0."""
+    from transformers import AutoTokenizer  # It takes seconds to import.
+
+    converted = AutoTokenizer.from_pretrained(folder).backend_tokenizer  # type: ignore[no-untyped-call]
+    content = json.loads(converted.to_str())
+    ids = {"<pad>": pad, "<unk>": swapped(UNK_ID, pad)}
+    for token in content["added_tokens"]:
+        token["id"] = ids.get(token["content"], token["id"])
+    content["added_tokens"].sort(key=lambda token: token["id"])
+    if isinstance(vocabulary := content["model"]["vocab"], dict):
+        vocabulary |= ids
+    else:  # A unigram model lists its pieces in order.
+        for piece, index in ids.items():
+            vocabulary[index] = [piece, 0.0]
+        content["model"]["unk_id"] = ids["<unk>"]
+    write_text(folder / huggingface.FAST_TOKENIZER, json.dumps(content, ensure_ascii=False))
+
+
+def _control_ids(architecture: Architecture) -> dict[str, int]:
+    """transformers counts positions from one above the id of padding."""
+    return {
+        "pad_token_id": architecture.text_first_position - 1,
+        "bos_token_id": BOS_ID,
+        "eos_token_id": EOS_ID,
+        "decoder_start_token_id": EOS_ID,
+    }
 
 
 def _config(architecture: Architecture) -> dict[str, Any]:
@@ -102,7 +124,7 @@ def _config(architecture: Architecture) -> dict[str, Any]:
         "model_type": next(kind for kind, own in huggingface.VERSIONS.items() if own == version),
         "architectures": [family + task for task in tasks],
         "dtype": "float32",
-        **_CONTROL_IDS,
+        **_control_ids(architecture),
         **config,
         "attention_dropout": architecture.text_dropout,
         **{f"{part}_layerdrop": 0.0 for part in ("speech_encoder", "encoder", "decoder")},
@@ -124,32 +146,46 @@ def _tensors(model: Plain, *, is_tied: bool) -> dict[str, Tensor]:
 
 def _generation(source: ModelSource, vocoder: Vocoder | None) -> dict[str, Any]:
     text, units, chars = source.vocabulary.text, source.vocabulary.units, source.vocabulary.chars
-    config: dict[str, Any] = {**_CONTROL_IDS, "max_new_tokens": 256}
+    architecture = source.architecture
+    config: dict[str, Any] = {**_control_ids(architecture)}
+    pad = config["pad_token_id"]
+    # Our search: it writes at least one piece, never padding, and divides scores by length.
+    config |= {"num_beams": BEAM_SIZE, "length_penalty": 1.0, "early_stopping": True}
+    config |= {"min_new_tokens": 1, "suppress_tokens": [pad]}
+    config["max_new_tokens"] = min(_MOST_NEW_TOKENS, architecture.text_max_seq_len - 2)
     config["text_decoder_lang_to_code_id"] = text.language_ids
     if units:
-        config["t2u_lang_code_to_id"] = units.language_ids
-    if vocoder:
-        config["vocoder_lang_code_to_id"] = vocoder.language_ids
+        # v1 wants a language in both tables even for text. With null, speech still fails loudly.
+        unspoken = dict.fromkeys(text.language_ids if architecture.version == "v1" else ())
+        config["t2u_lang_code_to_id"] = unspoken | dict(units.language_ids)
+        config["vocoder_lang_code_to_id"] = unspoken | (vocoder.language_ids if vocoder else {})
     if chars:
         config["char_to_id"] = chars.ids
         config["id_to_text"] = {
-            i: text.token(i) for i in range(source.architecture.text_vocab_size)
+            i: text.token(swapped(i, pad)) for i in range(architecture.text_vocab_size)
         }
     return config
 
 
-def _tokenizer(text: TextTokenizer) -> dict[str, Any]:
+def _tokenizer(text: TextTokenizer, pad: int) -> dict[str, Any]:
     # The fast tokenizer numbers added tokens in turn, so no id may be left out.
     tags = sorted({*text.language_ids.values(), *range(text.piece_count, text.size)})
     default = "eng" if "eng" in text.language_ids else next(iter(text.language_ids))
     return {
         "tokenizer_class": "SeamlessM4TTokenizer",
         "added_tokens_decoder": {
-            index: {"content": text.token(index), "special": True, "normalized": False}
+            index: {
+                "content": text.token(swapped(index, pad)),
+                "special": True,
+                "normalized": False,
+            }
             for index in (*range(EOS_ID + 1), *tags)
         },
         "additional_special_tokens": [text.token(index) for index in tags],
         "src_lang": default,
         "tgt_lang": default,
         "clean_up_tokenization_spaces": False,
+        # The processor hands this to its feature extractor, which then drops an odd last frame.
+        "pad_to_multiple_of": 1,
+        **_PROCESSOR,
     }

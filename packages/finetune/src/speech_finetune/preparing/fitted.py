@@ -12,6 +12,7 @@ from speech_finetune.errors import FinetuneError
 from speech_finetune.files import (
     atomic_path,
     read_json,
+    remove,
     require_known_format,
     user_path,
     write_json,
@@ -42,7 +43,7 @@ def write_fitted(fitted: Fitted, centroids: Tensor | None) -> None:
         "layer": fitted.layer,
         "alphabet": fitted.aligner and fitted.aligner.alphabet,
     }
-    with atomic_path(fitted.folder) as scratch:
+    with atomic_path(fitted.folder, CONFIG) as scratch:
         scratch.mkdir()
         write_json(scratch / CONFIG, config)
         if centroids is not None:
@@ -50,6 +51,8 @@ def write_fitted(fitted: Fitted, centroids: Tensor | None) -> None:
         if fitted.aligner:
             table = torch.tensor(fitted.aligner.log_probs)
             write_tensors(scratch / _ALIGNER, {"log_probs": table}, {})
+        for earlier in CONFIG, FILE_IN_FOLDER, _ALIGNER:
+            remove(fitted.folder / earlier)
 
 
 def find_fitted(name: str | None) -> Fitted | None:

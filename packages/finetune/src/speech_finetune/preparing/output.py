@@ -1,6 +1,7 @@
 """The files that `prepare` writes, and what it must leave alone."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from speech_finetune.errors import FinetuneError
@@ -9,8 +10,8 @@ from speech_finetune.preparing.fitted import CONFIG
 
 
 class Output:
-    def __init__(self, path: Path, data: Path, *, overwrite: bool) -> None:
-        if path.exists() and path.samefile(data):
+    def __init__(self, path: Path, data: Sequence[Path], *, overwrite: bool) -> None:
+        if path.exists() and any(map(path.samefile, data)):
             raise FinetuneError(
                 f"{path} is the input, which is never changed. Choose another --out."
             )
@@ -26,7 +27,13 @@ class Output:
         # An interrupted command may have got as far as the folder.
         self._may_replace = overwrite or self.journal.exists()
 
-    def require_free_folder(self) -> None:
+    def require_free_folder(self, inputs: Sequence[Path]) -> None:
+        """`inputs` are the files and folders that the command reads its models from."""
+        for path in inputs:
+            if path.exists() and self.folder.resolve() in (path.resolve(), path.resolve().parent):
+                raise FinetuneError(
+                    f"This command reads {path}, and would replace it. Choose another --out."
+                )
         if os.path.lexists(self.folder) and not (
             self._may_replace and (self.folder / CONFIG).exists()
         ):

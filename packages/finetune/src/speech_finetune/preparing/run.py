@@ -1,6 +1,7 @@
 """`prepare`, from start to end."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from speech_finetune.checkpoint.store import open_model
 from speech_finetune.data.check import NO_T2U
 from speech_finetune.data.corpus import by_kind
 from speech_finetune.data.example import Remark
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.evaluation.inference import choose_device
-from speech_finetune.files import write_json_lines
+from speech_finetune.files import user_path, write_json_lines
+from speech_finetune.locking import lock_beside, locked
 from speech_finetune.model.architecture import Architecture
 from speech_finetune.preparing.alignment import fitted_aligner, open_aligner, with_durations
 from speech_finetune.preparing.extraction import Extraction
@@ -43,10 +45,19 @@ class _Model(NamedTuple):
         return self.architecture.version == "v2"
 
 
-def prepare(name: str, data: Path, out: Path, reading: Reading, options: Options) -> Prepared:
+def prepare(
+    name: str, data: Sequence[Path], out: Path, reading: Reading, options: Options
+) -> Prepared:
+    with locked(lock_beside(out), out):
+        return _prepare(name, data, out, reading, options)
+
+
+def _prepare(
+    name: str, data: Sequence[Path], out: Path, reading: Reading, options: Options
+) -> Prepared:
     device, model = choose_device(options.device), _open(name, options)
-    manifest, targets, remarks = read_targets(data, reading, out.absolute().parent)
-    output = Output(out, manifest, overwrite=options.overwrite)
+    files, targets, remarks = read_targets(data, reading, out.absolute().parent)
+    output, manifest = Output(out, files, overwrite=options.overwrite), abridged(files)
     targets = Targets(_if_spoken(target, model.units) for target in targets)
     _require_some(manifest, targets)
 
@@ -58,7 +69,8 @@ def prepare(name: str, data: Path, out: Path, reading: Reading, options: Options
     aligner = open_aligner(options, count, unit_set, device) if model.needs_durations else None
     fits_aligner = model.needs_durations and aligner is None
     if fits := bool(fits_aligner or options.fit_kmeans):
-        output.require_free_folder()
+        given = options.extractor, options.kmeans, options.aligner
+        output.require_free_folder([user_path(one) for one in given if one])
 
     with open_journal(output.journal) as journal:
         if recipe:
@@ -77,7 +89,7 @@ def prepare(name: str, data: Path, out: Path, reading: Reading, options: Options
             _write_fitted(output.folder, unit_set, recipe, small)
         write_json_lines(out, (target.as_record() for target in targets))
 
-    if remarks := remarks + _remarks(manifest, targets):
+    if remarks := remarks + _remarks(targets):
         log.warning(
             "%s: %d row(s) cannot teach speech.%s", manifest, len(remarks), by_kind(remarks)
         )
@@ -106,7 +118,7 @@ def _open(name: str, options: Options) -> _Model:
 
 
 def _given_units(
-    manifest: Path, targets: Targets, model: UnitTokenizer | None, options: Options
+    manifest: str, targets: Targets, model: UnitTokenizer | None, options: Options
 ) -> tuple[str, int]:
     """The name and the size of the set, where no row has a recording."""
     if options.fit_kmeans:
@@ -156,12 +168,10 @@ def _settled(
     return target._replace(units=units)
 
 
-def _remarks(manifest: Path, targets: Targets) -> list[Remark]:
-    return [Remark(manifest, target.line, *target.fault) for target in targets if target.fault]
+def _remarks(targets: Targets) -> list[Remark]:
+    return [Remark(Path(one.place[0]), one.place[1], *one.fault) for one in targets if one.fault]
 
 
-def _require_some(manifest: Path, targets: Targets) -> None:
+def _require_some(manifest: str, targets: Targets) -> None:
     if all(target.fault for target in targets):
-        raise FinetuneError(
-            f"{manifest}: no row can teach speech.{by_kind(_remarks(manifest, targets))}"
-        )
+        raise FinetuneError(f"{manifest}: no row can teach speech.{by_kind(_remarks(targets))}")

@@ -5,6 +5,7 @@ import logging
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from speech_finetune.data.formats.entry import Entry, Record, path_of
 from speech_finetune.data.manifest import FindAudio, scan_manifest
 from speech_finetune.data.measuring import Clip
 from speech_finetune.data.spool import Spool
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.reading import Reading
 from speech_finetune.vocab.languages import is_same_language
 
@@ -32,7 +33,8 @@ _NO_RECORDING = (
 
 
 class Target(NamedTuple):
-    line: int
+    place: tuple[str, int]
+    """The file, and the line."""
     record: str
     """JSON, without what `prepare` adds."""
     text: str
@@ -80,22 +82,29 @@ class Targets(Spool[Target]):
         )
 
 
-def read_targets(path: Path, reading: Reading, home: Path) -> tuple[Path, Targets, list[Remark]]:
-    """Return the file that was read, its rows, and what it has that is no row.
+def read_targets(
+    paths: Sequence[Path], reading: Reading, home: Path
+) -> tuple[list[Path], Targets, list[Remark]]:
+    """Return the files that were read, their rows, and what they have that is no row.
 
     The paths in the records are relative to `home` if they lie within it.
     """
-    targets = Targets()
-    rows = scan_manifest(path, True, None, reading, visit=partial(_add, targets, reading, home))
-    raise_mistakes(rows.mistakes)
+    targets, files, empty = Targets(), [], []
+    for path in paths:
+        first = len(targets)
+        rows = scan_manifest(path, True, None, reading, visit=partial(_add, targets, reading, home))
+        raise_mistakes(rows.mistakes)
+        pairs = zip(rows, islice(targets, first, None), strict=True)
+        if same := sum(target.clip == (row.audio, row.span) for row, target in pairs):
+            log.info(
+                "%s: in %d row(s), the source's recording is also the target's.",
+                *(rows.manifest, same),
+            )
+        files.append(rows.manifest)
+        empty += rows.empty
     if all(target.fault for target in targets):
-        raise FinetuneError(f"{rows.manifest}: in every row, {_NO_RECORDING}")
-    pairs = zip(rows, targets, strict=True)
-    if same := sum(target.clip == (row.audio, row.span) for row, target in pairs):
-        log.info(
-            "%s: in %d row(s), the source's recording is also the target's.", rows.manifest, same
-        )
-    return rows.manifest, targets, rows.empty
+        raise FinetuneError(f"{abridged(files)}: in every row, {_NO_RECORDING}")
+    return files, targets, empty
 
 
 def _add(
@@ -118,7 +127,8 @@ def _add(
     for stale in *meta.SPEECH_FIELDS, _PROBLEM:
         record["target"].pop(stale, None)
     given = () if clip else row.units or ()
-    target = Target(row.line, json.dumps(record), row.text, row.language, clip, given, row.unit_set)
+    place = str(row.manifest), row.line
+    target = Target(place, json.dumps(record), row.text, row.language, clip, given, row.unit_set)
     targets.append(target if clip or given else target.failed("no target audio", _NO_RECORDING))
 
 

@@ -8,11 +8,10 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from speech_finetune.checkpoint import adapter
-from speech_finetune.checkpoint.folder import WEIGHTS, save_folder, save_weights
+from speech_finetune.checkpoint.folder import CONFIG, WEIGHTS, save_folder, save_weights
 from speech_finetune.checkpoint.source import ModelSource
 from speech_finetune.checkpoint.store import load_model, open_model
 from speech_finetune.checkpoint.tensors import read_notes, release_pages
-from speech_finetune.files import remove_at_once
 from speech_finetune.model.unity import UnitY
 from speech_finetune.training.heap import trim
 from speech_finetune.training.ranks import on_first_rank
@@ -35,7 +34,8 @@ class BestModel:
     ) -> None:
         self._folder, self._model, self._source = folder, model, source
         self._trainer, self._telemetry = trainer, telemetry
-        notes = read_notes(self._file) if folder.is_continued and self._file.parent.exists() else {}
+        is_saved = folder.is_continued and self._file.with_name(CONFIG).exists()
+        notes = read_notes(self._file) if is_saved else {}
         self.step = int(notes.get("step", 0))
         self.loss = float(notes["eval_loss"]) if "eval_loss" in notes else None
 
@@ -64,7 +64,7 @@ class BestModel:
         return float32_state_dict(self._model, self._trainer.optimizers)
 
     def _write(self, state: dict[str, Tensor], notes: dict[str, str]) -> None:
-        if self._folder.model.exists():
+        if self._folder.has_model:
             save_weights(self._folder.model, self._model.architecture, state, notes)
         else:
             save_folder(self._folder.model, self._model, self._source, notes, state)
@@ -80,7 +80,7 @@ class BestAdapters(BestModel):
         super().__init__(*arguments)
         self._trained = [name for name, p in module.named_parameters() if p.requires_grad]
         self._config = adapter.describe(self._source, self._model, scale)
-        if self._trainer.is_global_zero and self._folder.adapter.exists():
+        if self._trainer.is_global_zero and (self._folder.adapter / CONFIG).exists():
             adapter.follow_base(self._folder.adapter, self._config)
 
     @property
@@ -98,10 +98,10 @@ class BestAdapters(BestModel):
         return {name.removeprefix("model."): state[name] for name in self._trained}
 
     def _write(self, state: dict[str, Tensor], notes: dict[str, str]) -> None:
-        remove_at_once(self._folder.model)  # It was merged from the adapters that these replace.
+        self._folder.remove_model()  # It was merged from the adapters that these replace.
         adapter.save_adapters(self._folder.adapter, self._config, state, notes)
 
     def _merge(self) -> None:
-        if not self._folder.model.exists():
+        if not self._folder.has_model:
             merged = load_model(open_model(str(self._folder.adapter.absolute())))
             save_folder(self._folder.model, merged, self._source, read_notes(self._file))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from speech_finetune.checkpoint.adapter import fingerprint
-from speech_finetune.checkpoint.tensors import read_weight_file, write_torch_file
+from speech_finetune.checkpoint.tensors import read_own_torch_file, write_torch_file
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import require_known_format
 from speech_finetune.training import position
@@ -48,7 +48,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             raise FinetuneError(f"{self._failure} Then add --resume to the same command.")
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = read_weight_file(Path(path))
+        checkpoint = read_own_torch_file(Path(path))
         if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(_KEY), dict):
             raise FinetuneError(f"{path} is not a run's checkpoint. Restore or delete it.")
         require_known_format(Path(path), checkpoint[_KEY], FORMAT_VERSION)

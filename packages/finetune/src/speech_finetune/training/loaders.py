@@ -56,7 +56,7 @@ class Loaders:
         budget: Budget | None,
         module: FinetuneModule,
     ) -> None:
-        config, training, evaluation = plan.config, plan.examples, plan.evaluation.examples
+        config, training, evaluation = plan.config, plan.examples, plan.evaluation_examples
         self._on_gpu = trainer.strategy.root_device.type == "cuda"
         if config.data.num_workers is None:
             # On a CPU, workers would only take cores from the model.

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -19,8 +19,9 @@ from speech_finetune.data.filling import Budget
 from speech_finetune.data.fixed_batch import Packer
 from speech_finetune.data.formats.splits import TRAINING, VALIDATION
 from speech_finetune.data.manifest import read_manifest
+from speech_finetune.data.overlap import overlap_of_examples
 from speech_finetune.data.sampler import Portion
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, abridged
 from speech_finetune.reading import Reading
 from speech_finetune.training.config import RunConfig, is_on
 from speech_finetune.training.freezing import Needs, trained_path
@@ -35,7 +36,7 @@ class Inputs(NamedTuple):
     model: str
     weights: Path | None
     training: Sequence[Path]
-    evaluation: Path
+    evaluation: Sequence[Path]
     reading: Reading
 
 
@@ -44,9 +45,11 @@ class Plan:
     config: RunConfig
     source: ModelSource
     training: Sequence[Corpus]
-    evaluation: Corpus
+    evaluation: Sequence[Corpus]
     model_bytes: int
     checkpoint_bytes: int
+    overlap: int
+    """How many evaluation rows have a source that is also trained on."""
 
     @property
     def examples(self) -> Examples:
@@ -54,12 +57,17 @@ class Plan:
         return self.training[0].examples
 
     @property
+    def evaluation_examples(self) -> Examples:
+        """Those of all the evaluation files."""
+        return self.evaluation[0].examples
+
+    @property
     def portions(self) -> list[Portion]:
         return list(map(Portion, accumulate(map(len, self.training)), self.config.data.weights))
 
     @property
     def needs(self) -> Needs:
-        corpora = *self.training, self.evaluation
+        corpora = *self.training, *self.evaluation
         speech, text = any(one.clips for one in corpora), any(one.texts for one in corpora)
         return Needs(speech, text, new_rows=bool(self.source.additions))
 
@@ -99,7 +107,9 @@ class Plan:
             "the model": f"{architecture.version} with {self.model_bytes} bytes",
             "the first text position": architecture.text_first_position,
             "the training data": _digest(self.examples),
-            "the evaluation data": _digest(self.evaluation.examples),
+            "the evaluation data": _digest(self.evaluation_examples),
+            "the training recordings' hash": self.examples.recordings_digest,
+            "the evaluation recordings' hash": self.evaluation_examples.recordings_digest,
         }
 
     def warn_of_little_room(self, out: Path) -> None:
@@ -115,7 +125,8 @@ class Plan:
             )
 
 
-def make_plan(config: RunConfig, inputs: Inputs) -> Plan:
+def make_plan(config: RunConfig, inputs: Inputs, *, keeps_spelling: bool = True) -> Plan:
+    """Read and check the data. Without `keeps_spelling`, targets are normalised wherever known."""
     mode, model = config.mode, inputs.model
     if config.lora.rank and model in scratch.ARCHITECTURES:
         raise FinetuneError(
@@ -126,17 +137,21 @@ def make_plan(config: RunConfig, inputs: Inputs) -> Plan:
             f"data.weights has {len(config.data.weights)} entries, and there are "
             f"{len(inputs.training)} training file(s). Give one for each --train."
         )
-    read = partial(read_manifest, with_units=mode.trains_units, mode=mode, reading=inputs.reading)
+    reading = inputs.reading
+    reading = reading if keeps_spelling else replace(reading, fleurs_target="transcription")
+    read = partial(read_manifest, with_units=mode.trains_units, mode=mode, reading=reading)
     training_rows = [read(path, use=TRAINING) for path in inputs.training]
-    evaluation_rows = read(inputs.evaluation, use=VALIDATION)
-    source = open_start(model, inputs.weights, config.model, training_rows)
+    evaluation_rows = [read(path, use=VALIDATION) for path in inputs.evaluation]
+    source = open_start(
+        model, inputs.weights, config.model, training_rows, keeps_spelling=keeps_spelling
+    )
     require_mode(source.architecture, mode, model)
 
     skeleton = empty_model(source.architecture)
     model_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
     path, _ = trained_path(skeleton, config, Needs(new_rows=bool(source.additions)))
-    training, [evaluation] = (
-        _checked(files, source, config) for files in (training_rows, [evaluation_rows])
+    training, evaluation = (
+        _checked(files, source, config) for files in (training_rows, evaluation_rows)
     )
     plan = Plan(
         config,
@@ -146,6 +161,7 @@ def make_plan(config: RunConfig, inputs: Inputs) -> Plan:
         model_bytes=model_bytes,
         # AdamW keeps two more numbers for each that it trains.
         checkpoint_bytes=sum(3 * p.nbytes for p in path.parameters() if p.requires_grad),
+        overlap=_count_overlap(evaluation[0].examples, training[0].examples),
     )
     if plan.needs.speech and plan.needs.text and config.trainer.get("strategy") == "fsdp2":
         raise FinetuneError(
@@ -164,6 +180,16 @@ def _checked(files: Sequence[Rows], source: ModelSource, config: RunConfig) -> l
     for corpus in corpora:
         corpus.report()
     return corpora
+
+
+def _count_overlap(evaluation: Examples, training: Examples) -> int:
+    if shared := sorted(overlap_of_examples(evaluation, training)):
+        lines = [f"{one.manifest}, line {one.line}: {one.explanation}" for one in shared]
+        log.warning(
+            "%d of %d evaluation rows are also in the training data.\n  %s",
+            *(len(shared), len(evaluation), abridged(lines, 3, "\n  ")),
+        )
+    return len(shared)
 
 
 def _digest(examples: Examples) -> str:

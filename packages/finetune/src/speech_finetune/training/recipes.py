@@ -56,7 +56,7 @@ def estimate(model: str, memory: str, mode: Mode, seconds: float) -> list[Estima
     estimates = []
     with progress_bar("Dry runs", len(READY_CONFIGS), "recipe") as progress:
         for name, file in reversed(READY_CONFIGS.items()):
-            config = read_settings(RunConfig(), file, mode=mode.value)
+            config = read_settings(RunConfig(), [file], mode=mode.value)
             config.trainer.setdefault("precision", "bf16-mixed")
             if not (config.lora.rank and model in scratch.ARCHITECTURES):
                 estimates.append(_estimate(name, architecture, config, seconds, limit))

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 
 from speech_finetune.checkpoint import scratch
+from speech_finetune.checkpoint.adapter import base_fingerprint
+from speech_finetune.checkpoint.store import local_files
 from speech_finetune.errors import FinetuneError
 from speech_finetune.files import write_json_lines, write_text
 from speech_finetune.results import TrainResult
@@ -60,21 +62,23 @@ def run(
     folder: RunFolder,
     *,
     mode: str | None,
-    config_file: Path | None,
+    config_files: Sequence[Path],
     overrides: Mapping[str, Any] | Sequence[str],
 ) -> TrainResult:
     from_scratch = inputs.model in scratch.ARCHITECTURES
-    config = read_settings(default_config(from_scratch=from_scratch), config_file, overrides, mode)
+    config = read_settings(default_config(from_scratch=from_scratch), config_files, overrides, mode)
     config.trainer = with_defaults(config.trainer, EPOCHS_FROM_SCRATCH if from_scratch else EPOCHS)
-    with _tidy_lightning():
+    with _tidy_lightning(), ExitStack() as held:
         trainer = build_trainer(config, folder.path, folder.tensorboard)
         # It times the start-up from here.
         telemetry = build_telemetry(config, folder.telemetry, trainer.world_size)
         # The other ranks may start after the first has filled the folder.
         if trainer.is_global_zero:
+            held.enter_context(folder.locked())
             folder.check()
-        plan = make_plan(config, inputs)
-        folder.require_spared([Path(plan.source.name), *filter(None, [inputs.weights])])
+            files = *inputs.training, *inputs.evaluation, *filter(None, [inputs.weights])
+            folder.require_spared([*local_files(inputs.model), *files])
+        plan = make_plan(config, inputs, keeps_spelling=folder.keeps_spelling)
         if folder.is_continued:
             _keep_size_of_updates(trainer, config, folder)
             folder.require_same_run(plan.fixed(trainer.world_size))
@@ -107,16 +111,20 @@ def _train(
         budget = plan.budget(rows)
     torch.manual_seed(config.seed)
     model = starting_model(plan.source)
+    # Random weights depend on the machine too, and the checkpoint has all that matter.
+    weights = base_fingerprint(model) if plan.source.read_weights else None
+    if is_continued:
+        folder.require_same_weights(weights, str(plan.source.overlay or plan.source.name))
     module = FinetuneModule(model, config, plan.needs, fast=fast)
     if trainer.strategy.root_device.type == "cpu" and not fast:
         Trimming().watch(module.model.layers())
     loaders = Loaders(trainer, plan, profile, budget, module)
     schedule_evaluation(trainer, config, loaders.updates_per_epoch)
 
-    # Only now that the new run is sure to start may an old one be removed.
+    # Only now that the new run is sure to start may an old one make way.
     if trainer.is_global_zero:
         if not is_continued:
-            folder.start_afresh(plan.fixed(trainer.world_size), trainer.world_size, budget)
+            folder.start_afresh(plan.fixed(trainer.world_size), trainer.world_size, budget, weights)
             if profile:
                 profile.save(folder.profile)
             plan.warn_of_little_room(folder.path)
@@ -175,6 +183,8 @@ def _train(
         best.save(trainer.global_step, None)
     best.finish()
     recorder.write(trainer)
+    if trainer.is_global_zero:
+        folder.finish()
     return TrainResult(
         model=folder.model,
         steps=trainer.global_step,
@@ -183,6 +193,7 @@ def _train(
         best_loss=best.loss,
         stopped_early=recorder.is_out_of_patience,
         telemetry=folder.telemetry if config.telemetry else None,
+        overlap=plan.overlap,
     )
 
 
@@ -201,12 +212,12 @@ def _describe(plan: Plan, folder: RunFolder) -> None:
         ("--model", plan.source.name),
         ("--weights", plan.source.overlay),
         *(("--train", corpus.manifest) for corpus in plan.training),
-        ("--eval", plan.evaluation.manifest),
+        *(("--eval", corpus.manifest) for corpus in plan.evaluation),
     ]
     header = "".join(f"# {flag} {str(value)!r}\n" for flag, value in inputs if value)
     settings = yaml.safe_dump(as_plain_values(plan.config), sort_keys=False, allow_unicode=True)
     write_text(folder.config, header + settings)
-    corpora = *plan.training, plan.evaluation
+    corpora = *plan.training, *plan.evaluation
     if any(corpus.skipped or corpus.flawed for corpus in corpora):
         write_json_lines(folder.skipped, (row for corpus in corpora for row in corpus.remarks()))
         log.warning("%s lists every row that is skipped or used in part.", folder.skipped)

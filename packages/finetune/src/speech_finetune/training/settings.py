@@ -1,6 +1,8 @@
 """Reading settings, so that each error can say where the setting was written."""
 
 import inspect
+import logging
+import os
 import re
 import types
 import typing
@@ -9,14 +11,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
+import numpy as np
 from lightning.pytorch import Trainer
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from speech_finetune.errors import FinetuneError, first_line, nearest, raise_all, suggestion
-from speech_finetune.files import parse_yaml, read_yaml, yaml_key_lines
 from speech_finetune.training.config import RULES, RunConfig, fill_dependent_defaults
 from speech_finetune.training.trainer import problem_with_setting
+from speech_finetune.yaml_files import parse_yaml, read_yaml, yaml_key_lines
+
+log = logging.getLogger(__name__)
 
 READY_CONFIGS = {
     path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/*.yaml"))
@@ -48,6 +53,9 @@ _NAMES_IN_M4T_FINETUNE = {
     "device": "trainer.accelerator",
 }
 _NEW_LANGUAGES = "model.new_languages"
+_LISTS = (_NEW_LANGUAGES, "model.freeze", "lora.targets", "data.weights")
+_MOST_REFERENCES = 25
+"""References to references multiply, so a few dozen can stand for gigabytes."""
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _TYPE_NAMES = {
     bool: "true or false",
@@ -68,12 +76,14 @@ class _Setting(NamedTuple):
 
 def read_settings(
     defaults: RunConfig,
-    file: Path | None = None,
+    files: Sequence[Path] = (),
     overrides: Mapping[str, Any] | Sequence[str] = (),
     mode: str | None = None,
 ) -> RunConfig:
-    """Lay the file over the defaults, and the overrides over both. Report all mistakes at once."""
-    settings = [*_from_file(file), *_from_overrides(overrides)]
+    """Lay each file over the defaults, and the overrides over all. Report all mistakes at once."""
+    given = _without_repeats(_from_overrides(overrides))
+    settings = [*(setting for file in files for setting in _from_file(file)), *given]
+    _limit_references(settings)
     if mode is not None:
         settings.append(_Setting("mode", mode, "--mode"))
     config: DictConfig = OmegaConf.structured(defaults)
@@ -103,19 +113,52 @@ def as_plain_values(config: RunConfig) -> dict[str, Any]:
     return asdict(config) | {"mode": config.mode.value}
 
 
-def _from_file(file: Path | None) -> Iterator[_Setting]:
-    if file is not None:
-        if not file.is_file():
-            file = READY_CONFIGS.get(str(file).lower(), file)
-        content = read_yaml(file)
-        lines = yaml_key_lines(file, depth=2)
-        for key, value in _flatten(content):
-            yield _Setting(key, value, f"{file}, line {lines[key]}" if key in lines else str(file))
+def _from_file(file: Path) -> Iterator[_Setting]:
+    if not file.is_file():
+        file = READY_CONFIGS.get(str(file).lower(), file)
+    content = read_yaml(file)
+    lines = yaml_key_lines(file, depth=2)
+    for key, value in _flatten(content):
+        yield _Setting(key, value, f"{file}, line {lines[key]}" if key in lines else str(file))
+
+
+def _without_repeats(overrides: Iterator[_Setting]) -> list[_Setting]:
+    """A later value wins, as scripts that append to a command expect, but never unnoticed."""
+    last: dict[str, _Setting] = {}
+    for setting in overrides:
+        if (earlier := last.pop(setting.key, setting)).value != setting.value:
+            both = f"{setting.key} is set by both {earlier.place} and {setting.place}."
+            if setting.key in _LISTS:
+                raise FinetuneError(f"{both} Give it once, with commas between its entries.")
+            log.warning("%s The later one is used.", both)
+        last[setting.key] = setting
+    return list(last.values())
+
+
+def _limit_references(settings: Sequence[_Setting]) -> None:
+    count = 0
+    for setting in settings:
+        if (count := count + repr(setting.value).count("${")) > _MOST_REFERENCES:
+            raise FinetuneError(
+                f"{setting.place}: the settings have over {_MOST_REFERENCES} references of the "
+                "form ${...}. Write the values themselves."
+            )
+
+
+def _plain(value: Any) -> Any:
+    """A sweep's numpy numbers, and paths, as the values that YAML would give."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _from_overrides(overrides: Mapping[str, Any] | Sequence[str]) -> Iterator[_Setting]:
     if isinstance(overrides, Mapping):
-        yield from (_Setting(key, value, "overrides") for key, value in _flatten(overrides))
+        yield from (_Setting(key, _plain(value), "overrides") for key, value in _flatten(overrides))
         return
     for override in [overrides] if isinstance(overrides, str) else overrides:
         name, equals, text = override.partition("=")

@@ -18,7 +18,8 @@ from speech_finetune.training.config import ModelConfig
 from speech_finetune.training.mup import with_widths
 from speech_finetune.vocab.additions import Additions
 from speech_finetune.vocab.languages import find_language, iso_code
-from speech_finetune.vocab.text import TextTokenizer
+from speech_finetune.vocab.pieces import keeping
+from speech_finetune.vocab.text import SPACE, TextTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,17 @@ _TAG = re.compile(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*")
 
 
 def open_start(
-    model: str, weights: Path | None, config: ModelConfig, files: Sequence[Rows]
+    model: str,
+    weights: Path | None,
+    config: ModelConfig,
+    files: Sequence[Rows],
+    *,
+    keeps_spelling: bool = True,
 ) -> ModelSource:
+    """Return the model for a run on `files`, with the languages and characters that it asks for.
+
+    Without `keeps_spelling`, the normalisation stays whole, as a run that is resumed may need.
+    """
     if config.speech_encoder and (model != "nano_v2" or config.width or config.mup_base_width):
         raise FinetuneError(
             "model.speech_encoder starts a new v2 model at that encoder's width. Use --model "
@@ -48,8 +58,10 @@ def open_start(
     else:
         source = open_model(model, weights)
         text = source.vocabulary.text
-        characters = _new_characters(text, files) if config.new_characters else ""
-        additions = Additions(characters, _new_languages(config.new_languages, text.language_ids))
+        kept = _kept_characters(text, files) if config.new_characters and keeps_spelling else ""
+        characters = _new_characters(keeping(text, kept), files) if config.new_characters else ""
+        languages_added = _new_languages(config.new_languages, text.language_ids)
+        additions = Additions(characters, languages_added, kept)
         source = with_additions(source, additions)
     source = with_widths(source, config)
     if config.speech_encoder:
@@ -65,6 +77,14 @@ def open_start(
 
 def texts_of(files: Sequence[Rows]) -> Iterator[str]:
     return (f"{row.text} {row.source_text}".strip() for rows in files for row in rows)
+
+
+def _kept_characters(text: TextTokenizer, files: Sequence[Rows]) -> str:
+    """Only the targets count, since normalising a source text does it no harm."""
+    changed = {one for rows in files for row in rows for one in text.changed_characters(row.text)}
+    if kept := sorted(changed - {SPACE}):
+        log.info("Kept as they are written: %s.", abridged([*map(repr, kept)], 40))
+    return "".join(kept)
 
 
 def _new_characters(text: TextTokenizer, files: Sequence[Rows]) -> str:

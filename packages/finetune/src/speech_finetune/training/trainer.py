@@ -9,6 +9,12 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 from speech_finetune.errors import FinetuneError, first_line
@@ -90,6 +96,7 @@ def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
     try:
         arguments = resolve_trainer_cfg(settings)
         arguments["plugins"] = [*(arguments.get("plugins") or []), AtomicCheckpointIO()]
+        arguments["plugins"] += _own_launcher(arguments)
         if is_on(config, "logger"):
             ours = TensorBoardLogger(tensorboard, name="", version="", default_hp_metric=False)
             arguments["logger"] = [ours, *_objects(arguments.get("logger"))]
@@ -103,10 +110,29 @@ def build_trainer(config: RunConfig, out: Path, tensorboard: Path) -> Trainer:
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise refusal(error) from error
     if isinstance(trainer.strategy, DDPStrategy):
+        _require_all_processes(trainer, trainer.strategy)
         # Or DDP would hold the gradients twice, and send the position tables at every step.
         lean = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
         trainer.strategy._ddp_kwargs = lean | trainer.strategy._ddp_kwargs
     return trainer
+
+
+def _own_launcher(arguments: dict[str, Any]) -> list[ClusterEnvironment]:
+    """In any SLURM job, Lightning would take it that srun has started all the processes."""
+    is_chosen = any(isinstance(plugin, ClusterEnvironment) for plugin in arguments["plugins"])
+    is_chosen |= getattr(arguments.get("strategy"), "cluster_environment", None) is not None
+    if is_chosen or TorchElasticEnvironment.detect() or "SLURM_NTASKS" not in os.environ:
+        return []
+    return [LightningEnvironment()] if _launched_processes() == (1, 1) else []
+
+
+def _require_all_processes(trainer: Trainer, strategy: DDPStrategy) -> None:
+    wanted = trainer.num_devices * trainer.num_nodes
+    if isinstance(strategy.cluster_environment, SLURMEnvironment) and trainer.world_size != wanted:
+        raise FinetuneError(
+            f"srun has started {trainer.world_size} tasks, but trainer.devices and "
+            f"trainer.num_nodes ask for {wanted}. Start one task for each device."
+        )
 
 
 def _require_float32_weights(config: RunConfig) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speech_finetune.vocab.text import UNK_ID, TextTokenizer, parse_sentencepiece
-
-SPACE = "▁"
+from speech_finetune.vocab.text import SPACE, UNK_ID, TextTokenizer, parse_sentencepiece
 
 
 class Spelling(NamedTuple):
@@ -42,6 +41,26 @@ def durations_by_id(durations: Sequence[int], text: str, tokenizer: TextTokenize
         starts += [count] if index == UNK_ID else range(count, count + len(surface))
         count += len(surface)
     return np.add.reduceat(durations, starts).tolist() if count == len(durations) else durations
+
+
+def durations_as_respelled(durations: Sequence[int], before: str, after: str) -> Sequence[int]:
+    """Move durations that were made for the letters `before` to the letters `after`.
+
+    Letters that replace others share their units evenly, so the sum stays the same.
+    """
+    if len(durations) != len(before) or not after:
+        return durations
+    moved = [0] * len(after)
+    for kind, start, end, first, last in SequenceMatcher(None, before, after, False).get_opcodes():
+        if kind == "equal":
+            for place, duration in enumerate(durations[start:end], first):
+                moved[place] += duration
+        else:
+            places = range(first, last) or [max(0, first - 1)]
+            share, rest = divmod(sum(durations[start:end]), len(places))
+            for number, place in enumerate(places):
+                moved[place] += share + (number < rest)
+    return moved
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,12 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from iso639 import Language
 
 # ISO has these for groups of languages, and the models have one member of each.
 _MEMBERS = {
@@ -11,30 +16,51 @@ _MEMBERS = {
     "msa": "zsm", "nep": "npi", "nor": "nob", "ori": "ory", "orm": "gaz", "pus": "pbt",
     "que": "quy", "sqi": "als", "swa": "swh", "uzb": "uzn", "yid": "ydd", "zho": "cmn",
 }  # fmt: skip
+# Names and codes that people and corpora use, and that ISO spells otherwise or has withdrawn.
+_OTHER_NAMES = {
+    "bangla": "ben", "bokmal": "nob", "bokmål": "nob", "cantonese": "yue", "castilian": "spa",
+    "chichewa": "nya", "farsi": "pes", "flemish": "nld", "greek": "ell", "haitian creole": "hat",
+    "in": "ind", "isixhosa": "xho", "isizulu": "zul", "iw": "heb", "ji": "yid", "jw": "jav",
+    "kirundi": "run", "kiswahili": "swh", "kurmanji": "kmr", "kyrgyz": "kir", "luganda": "lug",
+    "mandarin": "cmn", "meitei": "mni", "mo": "ron", "modern greek": "ell", "myanmar": "mya",
+    "modern standard arabic": "arb", "nynorsk": "nno", "occitan": "oci", "pashto": "pus",
+    "punjabi": "pan", "sesotho": "sot", "setswana": "tsn", "sinhalese": "sin", "slovene": "slv",
+    "sorani": "ckb", "uyghur": "uig",
+}  # fmt: skip
+# Meta's cards call Malay zsm, and its papers zlm.
+_TWINS = {"zlm": "zsm", "zsm": "zlm"}
 _CHINESE_BY_REGION = {"tw": "cmn_Hant", "hk": "yue"}
 
 
 @lru_cache(maxsize=4096)
 def _readings(written: str) -> tuple[str, ...]:
     """The codes that a tag or an English name may stand for, the most exact first."""
+    first, *rest = re.split(r"[-_]", written.strip(" _").lower())
+    if (language := _listed(first)) is None:
+        return ()
+    # In zh-yue, the second part is one of the first's members, and is the language itself.
+    member = _listed(rest[0]) if rest and len(rest[0]) == 3 else None
+    own = (member if member and member.macrolanguage == language.part3 else language).part3
+    code = _MEMBERS.get(own, own)
+    scripts = [f"{code}_{part.title()}" for part in rest if len(part) == 4]
+    regions = [_CHINESE_BY_REGION[r] for r in rest if code == "cmn" and r in _CHINESE_BY_REGION]
+    return *(scripts or regions), own, code, *filter(None, [_TWINS.get(code)])
+
+
+def _listed(name: str) -> "Language | None":
     import iso639  # It reads its tables on import, which a model's own codes do not need.
 
-    first, *rest = re.split(r"[-_]", written.strip(" _").lower())
-    for spelling in first, first.title(), f"{first.title()} (macrolanguage)":
-        try:
-            own = iso639.Language.match(spelling).part3
-        except iso639.LanguageNotFoundError:
-            continue
-        code = _MEMBERS.get(own, own)
-        scripts = [f"{code}_{part.title()}" for part in rest if len(part) == 4]
-        regions = [_CHINESE_BY_REGION[r] for r in rest if code == "cmn" and r in _CHINESE_BY_REGION]
-        return *(scripts or regions), own, code
-    return ()
+    name = _OTHER_NAMES.get(name, name)
+    for spelling in name, name.title(), f"{name.title()} (macrolanguage)":
+        with suppress(iso639.LanguageNotFoundError):
+            return iso639.Language.match(spelling)
+    return None
 
 
 def iso_code(written: str) -> str | None:
     """Three letters, or None for what ISO 639 does not list."""
-    return next(reversed(_readings(written)), None)
+    code = next(reversed(_readings(written)), None)
+    return "zsm" if code in _TWINS else code
 
 
 def is_same_language(first: str, second: str) -> bool:

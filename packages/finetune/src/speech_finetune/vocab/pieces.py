@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from speech_finetune.vocab.text import TextTokenizer
@@ -21,6 +22,26 @@ def with_characters(text: TextTokenizer, rows: int, characters: str) -> bytes:
     for character in characters:
         model.pieces.add(piece=character, score=last)
     return bytes(model.SerializeToString())
+
+
+def keeping(text: TextTokenizer, characters: str) -> TextTokenizer:
+    """Return the tokenizer without the normalisation rules that would rewrite `characters`.
+
+    All other rules stay, so a text that has none of them keeps its ids.
+    """
+    if not characters:
+        return text
+    sentencepiece.set_min_log_level(2)
+    rules = sentencepiece.SentencePieceNormalizer(model_proto=text.model).Decompile()
+    kept = set(characters)
+    fewer = sentencepiece.SentencePieceNormalizer(
+        norm_map=[rule for rule in rules if kept.isdisjoint(rule[0])]
+    )
+    compiled = _PROTO.NormalizerSpec.FromString(fewer.serialized_normalizer_spec())
+    model = _PROTO.ModelProto.FromString(text.model)
+    model.normalizer_spec.name = "user_defined"
+    model.normalizer_spec.precompiled_charsmap = compiled.precompiled_charsmap
+    return TextTokenizer(model.SerializeToString(), text.language_ids)
 
 
 def without_marks(text: TextTokenizer) -> tuple[bytes, list[int]]:

@@ -1,6 +1,7 @@
 """Subwords and language tags."""
 
 import io
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import sentencepiece
 PAD_ID, UNK_ID, BOS_ID, EOS_ID = range(4)
 # Meta's tables end with three tags for the origin of training data. Nothing reads them.
 DATA_TAG_COUNT = 3
+SPACE = "▁"
+"""SentencePiece's mark for a space."""
 
 
 class TextTokenizer:
@@ -23,6 +26,7 @@ class TextTokenizer:
         if control != (0, 1, 2):
             raise ValueError(f"its unk, bos and eos ids are {control}, not (0, 1, 2)")
         self.piece_count: int = self._processor.get_piece_size() + 1
+        self._rewrites: dict[str, bool] = {}
 
     @classmethod
     def with_languages(cls, model: bytes, languages: Sequence[str]) -> "TextTokenizer":
@@ -73,6 +77,15 @@ class TextTokenizer:
         unknown = (piece for piece in self.surfaces(text) if not self._processor.piece_to_id(piece))
         return [character for piece in unknown for character in piece]
 
+    def changed_characters(self, text: str) -> list[str]:
+        """Each time that one occurs which the normalisation turns into another, beyond NFC."""
+        for character in set(text).difference(self._rewrites):
+            # Between letters, since a space at either end would be removed.
+            written = f"|{character}|"
+            read = self._processor.normalize(written).replace(SPACE, " ").strip()
+            self._rewrites[character] = _nfc(read) != _nfc(written)
+        return [character for character in text if self._rewrites[character]]
+
     def piece(self, index: int) -> str:
         return str(self._processor.id_to_piece(index - 1))
 
@@ -86,6 +99,10 @@ class TextTokenizer:
         if index == PAD_ID:
             return "<pad>"
         return self.piece(index) if index < self.piece_count else self.mark(index)
+
+
+def _nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def parse_sentencepiece(model: bytes) -> sentencepiece.SentencePieceProcessor:

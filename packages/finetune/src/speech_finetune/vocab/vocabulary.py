@@ -14,3 +14,5 @@ class Vocabulary:
     """None for a model without a text-to-unit part."""
     chars: CharTokenizer | None
     """Only v2's text-to-unit part reads characters."""
+    base_text: TextTokenizer | None = None
+    """If a run has changed how `text` spells: the tokenizer for which `prepare` made durations."""

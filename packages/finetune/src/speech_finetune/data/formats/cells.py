@@ -12,7 +12,7 @@ from speech_finetune.files import stream_text
 
 log = logging.getLogger(__name__)
 
-AUDIO_NAME = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a)\b", re.IGNORECASE)
+AUDIO_NAME = re.compile(r"\.(wav|flac|mp3|og[ag]|opus|m4a|mp4|webm|aac|wma|3gp)\b", re.IGNORECASE)
 _QUOTED = re.compile(r' *"([^"]*(?:""[^"]*)*)" *')
 _MOST_LINES_IN_ROW = 50
 

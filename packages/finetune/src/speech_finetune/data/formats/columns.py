@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from speech_finetune.data.audio import WHOLE, Span
 from speech_finetune.data.formats.entry import (
@@ -13,6 +14,7 @@ from speech_finetune.data.formats.entry import (
     seconds_of,
     text_of,
 )
+from speech_finetune.data.formats.times import TIME_ROLES, Unit, chosen_time, find_times, read_span
 from speech_finetune.errors import abridged, suggestion
 
 _NAMES = {
@@ -26,9 +28,6 @@ _NAMES = {
     "src_lang": "src_lang source_lang source_language",
     "tgt_lang": "tgt_lang target_lang target_language",
     "translation_lang": "translation_lang translation_language",
-    "offset": "offset start start_time",
-    "duration": "duration",
-    "end": "end end_time",
     "target_audio": """target_audio tgt_audio translation_audio target_audio_path target_audio_file
         target_audio_filepath target_file_name tgt_wav target_wav""",
     "units": "units tgt_units target_units",
@@ -44,6 +43,19 @@ def key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
+def plain_record(record: Record) -> Record:
+    """Return a JSON row with the fields inside its audio as `audio.NAME`, and without a non-answer.
+
+    Canary writes "answer": "na" where the target is in `text`.
+    """
+    if record.get("answer") == "na" and record.get("text"):
+        record = {name: value for name, value in record.items() if name != "answer"}
+    for name, value in record.items():
+        if isinstance(value, dict) and _ROLE_BY_NAME.get(key(name)) == "audio":
+            return record | {f"audio.{inner}": own for inner, own in value.items()}
+    return record
+
+
 class Columns:
     """Which names have which role. A role with several names needs them to agree in each row."""
 
@@ -51,7 +63,13 @@ class Columns:
         """`chosen` has the user's name for a role, or nothing to go without it."""
         self._all = list(names)
         found: dict[str, list[str]] = {role: [] for role in _NAMES}
+        times = {r: chosen_time(chosen[r], self._all) for r in TIME_ROLES if r in chosen}
+        chosen = {**chosen, **{role: name for role, (name, _) in times.items()}}
         taken = set(map(key, chosen.values()))
+        usual_times, units = find_times(name for name in self._all if key(name) not in taken)
+        found |= usual_times
+        self._units = {role: units[own[0]] for role, own in usual_times.items() if own}
+        self._units |= {role: unit for role, (_, unit) in times.items()}
         for name in self._all:
             if key(name) in _ROLE_BY_NAME and key(name) not in taken:
                 found[_ROLE_BY_NAME[key(name)]].append(name)
@@ -90,9 +108,20 @@ class Columns:
         return f"none of {listed} is a usual name for the {' or '.join(lacking)}. Give {flags}."
 
     def describe(self) -> str:
-        roles = "audio", "offset", "source_text", "text"
+        roles = "audio", *self._time_roles(), "source_text", "text"
         shown = (f"{r} from '{self._found[r][0].strip()}'" for r in roles if self._found[r])
         return ", ".join(shown)
+
+    def unread_numbers(self, record: Record) -> dict[str, float]:
+        """Return the numbers and clock times in a row's columns that have no role."""
+        unused = set(TIME_ROLES) - set(self._time_roles())
+        read = {name for role, own in self._found.items() if role not in unused for name in own}
+        numbers = {}
+        for name in self._all:
+            with suppress(RowError):
+                if name not in read and (number := seconds_of(record[name], name)) is not None:
+                    numbers[name.strip()] = number
+        return numbers
 
     def split_of(self, record: Record) -> str | None:
         return str(self._value(record, "split") or "") if self._found["split"] else None
@@ -106,8 +135,10 @@ class Columns:
 
         def path(role: str) -> object:
             value = self._value(record, role)
-            # The datasets library wraps it.
-            return value["path"] if isinstance(value, dict) and "path" in value else value
+            if isinstance(value, dict):  # The datasets library and SpeechBrain wrap it.
+                inner = (own for name, own in value.items() if _ROLE_BY_NAME.get(name) == "audio")
+                return value["path"] if "path" in value else next(inner, value)
+            return value
 
         def numbers(role: str) -> object:
             value = self._value(record, role)
@@ -116,30 +147,35 @@ class Columns:
         if self._value(record, "text") is None:
             raise RowError(f"{self._name('text')} is missing. Add it.")
         unit_set, split = self._value(record, "unit_set"), self.split_of(record)
+        span, counts_samples = self._span(record)
         return Entry(
             path_of(path("audio"), self._name("audio")),
             text("text"),
             text("tgt_lang"),
             text("source_text"),
             text("src_lang"),
-            self._span(record),
+            span,
             Speech(numbers("units"), numbers("durations"), unit_set, path("target_audio")),
             self._is_transcript,
             None if split is None else {"split": split},
+            counts_samples,
         )
 
-    def _span(self, record: Record) -> Span:
-        def seconds(role: str) -> float | None:
-            return seconds_of(self._value(record, role), self._name(role))
-
+    def _time_roles(self) -> tuple[str, ...]:
         # Alone, a table's duration only describes its file, and may be in any unit.
         is_nemos = list(map(key, self._found["audio"])) == ["audio_filepath"]
-        if not (self._found["offset"] or is_nemos):
-            return WHOLE
-        start, end = seconds("offset") or 0.0, seconds("end")
-        if end is not None and end <= start:
-            raise RowError(f"{self._name('end')} is not after the start. Correct it.")
-        return Span(start, (seconds("duration") or None) if end is None else end - start)
+        is_nemos &= self._units.get("duration") not in (Unit.MILLISECONDS, Unit.SAMPLES)
+        return TIME_ROLES if self._found["offset"] or is_nemos else ()
+
+    def _span(self, record: Record) -> tuple[Span, bool]:
+        if not self._time_roles():
+            return WHOLE, False
+        cells = {
+            role: (self._name(role), self._value(record, role), self._units.get(role, Unit.UNNAMED))
+            for role in TIME_ROLES
+        }
+        names = [key(self._name(role)).strip("'").rpartition(".")[2] for role in ("audio", "end")]
+        return read_span(cells, is_speechbrains=names == ["wav", "stop"])
 
     def _named(self, wanted: str) -> list[str]:
         return [name for name in self._all if key(name) == key(wanted)]

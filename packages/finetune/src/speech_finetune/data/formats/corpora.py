@@ -62,4 +62,4 @@ def fleurs_partner(path: Path, language: str) -> Path | None:
 def audio_folders(path: Path) -> list[Path]:
     """Where these corpora keep the clips that a table names."""
     split = path.name.partition(".")[0]
-    return [path.parent / "clips", path.parent / "audio" / split, path.parent / split]
+    return [path.parent / name for name in ("clips", "audios", f"audio/{split}", split)]

@@ -3,17 +3,19 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from speech_finetune.data.example import Remark
 from speech_finetune.data.formats import corpora, lhotse, meta
-from speech_finetune.data.formats.columns import Columns, key
+from speech_finetune.data.formats.columns import Columns, key, plain_record
+from speech_finetune.data.formats.conflicts import Conflicts, Suspects
 from speech_finetune.data.formats.entry import Entry, Record, RowError
 from speech_finetune.data.formats.records import read_records
 from speech_finetune.data.formats.splits import chosen_split, usual_name
 from speech_finetune.data.formats.tables import Table
-from speech_finetune.errors import FinetuneError
+from speech_finetune.errors import FinetuneError, abridged, printable
 from speech_finetune.files import stream_text
 from speech_finetune.reading import Reading
 from speech_finetune.vocab.languages import is_same_language
@@ -33,8 +35,8 @@ def read_entries(
     """None stands for a row with nothing to learn from. `use` is the split that suits the task."""
     top = next((piece.lstrip() for piece in stream_text(path) if piece.strip()), "")
     is_json = _JSON.search(top[:_CHARACTERS_THAT_TELL])
-    records = partial(read_records, path) if is_json else _table(path, reading, needs_text)
-    named = _NamedValues(path, reading)
+    records, reading = (_json(path), reading) if is_json else _table(path, reading, needs_text)
+    named, conflicts = _NamedValues(path, reading), Conflicts()
     _, first = next(records([]), (0, {}))
     split = None
     if reading.split or named.split_of(first) is not None:
@@ -50,9 +52,37 @@ def read_entries(
                 entries = lhotse.read_entries(record, reading.tgt_lang)
                 yield from ((line, entry) for entry in entries or (None,))
             else:
-                yield line, named.read_entry(record)
+                conflicts.add(line, entry := named.read_entry(record))
+                yield line, entry
         except RowError as error:
             problems.append(Remark(path, line, error.kind, str(error)))
+    # A user who has chosen the offset's column, or none, knows the table.
+    if not needs_text and "offset" not in reading.columns and (groups := conflicts.groups()):
+        problems += _unread_times(path, records, named, groups)
+
+
+def _json(path: Path) -> Records:
+    return lambda problems: ((n, plain_record(row)) for n, row in read_records(path, problems))
+
+
+def _unread_times(
+    path: Path, records: Records, named: "_NamedValues", groups: dict[int, int]
+) -> list[Remark]:
+    suspects = Suspects()
+    for line, record in records([]):
+        if line in groups:
+            suspects.add(groups[line], line, named.columns(record).unread_numbers(record))
+    if not suspects.lines:
+        return []
+    first, second = min(suspects.lines.values(), key=lambda lines: lines[1])
+    explanation = (
+        f"the same stretch of audio has another text in line {first}, and the numbers in "
+        f"{abridged([f'{name!r:.30}' for name in suspects.lines])} are not read. If those are "
+        "its times, give --column offset=NAME with --column end=NAME or --column duration=NAME "
+        "(as NAME:ms or NAME:samples, unless they are seconds). If not, give --column offset= "
+        "with no name."
+    )
+    return [Remark(path, second, "unread times", explanation)]
 
 
 class _NamedValues:
@@ -75,7 +105,7 @@ class _NamedValues:
             raise RowError(problem)
         if self._first is None:
             self._first = columns
-            log.info("%s: reading %s.", self._path, columns.describe())
+            log.info("%s: reading %s.", self._path, printable(columns.describe()))
         # Or a transcript could pass for the translation that its row lacks.
         if columns.target != self._first.target and not columns.has_own_language(record):
             raise RowError(
@@ -85,42 +115,48 @@ class _NamedValues:
         return columns.read_entry(record)
 
 
-def _table(path: Path, reading: Reading, needs_text: bool) -> Records:
-    """With the columns that a corpus leaves to its file names and its other tables."""
+def _table(path: Path, reading: Reading, needs_text: bool) -> tuple[Records, Reading]:
+    """With the columns that a corpus leaves to its file names and other tables, and how to read."""
     needs_sentences = needs_text or "sentence" in reading.columns.values()
     sentences = path.with_name(corpora.COMMON_VOICE_SENTENCES)
     is_joined = needs_sentences and sentences != path and sentences.is_file()
     table = Table(path, {} if is_joined and corpora.covost_languages(path) else reading.columns)
     keys = {key(name): name for name in table.names}
     if table.names == corpora.FLEURS_NAMES:
-        return _fleurs(path, table, reading.tgt_lang)
+        return _fleurs(path, table, reading)
     records: Records = table.records
     if not keys.keys() & {"locale", "lang", "language"}:
         records = _with(records, lambda _: corpora.covost_languages(path))
     if is_joined and corpora.is_covost(table.names) and "sentence" not in keys:
         known = _lookup(sentences, "path", "sentence")
         records = _with(records, lambda row: {"sentence": known.get(row[keys["path"]], "")})
-    return records
+    return records, reading
 
 
-def _fleurs(path: Path, table: Table, wanted: str | None) -> Records:
-    spoken = corpora.fleurs_language(path.absolute().parent)
+def _fleurs(path: Path, table: Table, reading: Reading) -> tuple[Records, Reading]:
+    """To translate, the column that is chosen as the text is taken from the other language."""
+    spoken, wanted = corpora.fleurs_language(path.absolute().parent), reading.tgt_lang
     records = _with(table.records, lambda _: {"locale": spoken})
     if not (spoken and wanted) or is_same_language(spoken, wanted):
-        return records
+        return records, reading
     partner = corpora.fleurs_partner(path, wanted)
     if partner is None:
         raise FinetuneError(
             f"{path} has transcripts in {spoken}, and no folder beside its own has {path.name} in "
             f"{wanted}. Add that part of FLEURS, or leave out --tgt-lang to transcribe."
         )
-    known = _lookup(partner, "id", "transcription")
+    column = key(reading.columns.get("text") or reading.fleurs_target)
+    if column not in corpora.FLEURS_NAMES:
+        return records, reading  # It is reported with the names that there are.
+    known = _lookup(partner, "id", column)
     folder = next(filter(Path.is_dir, corpora.audio_folders(partner)), partner.parent)
     clips = {key: str(folder / name) for key, name in _lookup(partner, "id", "file_name").items()}
-    return _with(
-        records,
-        lambda row: {"translation": known.get(row["id"], ""), "target_audio": clips.get(row["id"])},
-    )
+
+    def translated(row: Record) -> Record:
+        return {"translation": known.get(row["id"], ""), "target_audio": clips.get(row["id"])}
+
+    columns = {"source_text": column, **reading.columns, "text": "translation"}
+    return _with(records, translated), replace(reading, columns=columns)
 
 
 def _with(records: Records, more: Callable[[Record], Record]) -> Records:

@@ -12,9 +12,13 @@ from speech_finetune.vocab.units import UNIT_SET
 
 LONGEST_ROW = 1_000_000
 """In characters. One with the most units that a model takes has 25,000."""
+MOST_BAD_ROWS = 10_000
+"""After so many, the rest of a file is not read."""
+NOT_READ_FURTHER = "the rest of the file is not read. Correct the rows above first."
 ROW_TOO_LONG = f"the row has over {LONGEST_ROW:,} characters. Remove what is not needed."
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
+_CLOCK = re.compile(r"(?:([0-9]{1,4}):)?([0-9]{1,4}):([0-5][0-9](?:\.[0-9]+)?)")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Record = dict[str, Any]
@@ -52,6 +56,8 @@ class Entry(NamedTuple):
     """Whether the text is sure to be in the spoken language."""
     extras: Record | None = None
     """What a copy of the row in Meta's layout should keep."""
+    counts_samples: bool = False
+    """Whether `span` is in samples of the recording, in place of seconds."""
 
 
 def path_of(value: object, name: str) -> str:
@@ -71,11 +77,14 @@ def text_of(value: object, name: str) -> str:
 def seconds_of(value: object, name: str, least: float = 0.0) -> float | None:
     if value is None or value == "":
         return None
+    # Where tables are saved with semicolons, the comma is the decimal mark.
+    text = str(value).strip().replace(",", ".")
+    if clock := _CLOCK.fullmatch(text):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     with suppress(ValueError):
-        # Where tables are saved with semicolons, the comma is the decimal mark.
-        if least <= (seconds := float(str(value).replace(",", "."))) < math.inf:
+        if least <= (seconds := float(text)) < math.inf:
             return seconds
-    raise RowError(f"{name} is {value!r:.40}. Give it in seconds, such as 1.5.")
+    raise RowError(f"{name} is {value!r:.40}. Give it in seconds, such as 1.5 or 00:00:01.500.")
 
 
 def unit_set_of(value: object) -> str:

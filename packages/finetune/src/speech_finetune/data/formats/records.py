@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speech_finetune.data.example import Remark
-from speech_finetune.data.formats.entry import LONGEST_ROW, ROW_TOO_LONG
+from speech_finetune.data.formats.entry import LONGEST_ROW, NOT_READ_FURTHER, ROW_TOO_LONG
 from speech_finetune.files import stream_text
 
 # Passing over commas and brackets also reads an array of objects, with or without its commas.
@@ -67,8 +67,7 @@ def read_records(path: Path, problems: list[Remark]) -> Iterator[tuple[int, dict
         failures += 1
         # Each failure costs a pass over the window, so a file of another kind must not go on.
         if failures > _MOST_PROBLEMS:
-            problem = "the rest of the file is not read. Correct the rows above first."
-            problems.append(Remark(path, window.line, "malformed", problem))
+            problems.append(Remark(path, window.line, "malformed", NOT_READ_FURTHER))
             return
         if not window.find(_RECORD_ON_NEW_LINE):
             return

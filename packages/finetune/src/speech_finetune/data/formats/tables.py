@@ -9,7 +9,13 @@ from typing import NamedTuple
 from speech_finetune.data.example import Remark
 from speech_finetune.data.formats import cells, corpora
 from speech_finetune.data.formats.columns import Columns
-from speech_finetune.data.formats.entry import LONGEST_ROW, ROW_TOO_LONG, Record, RowError
+from speech_finetune.data.formats.entry import (
+    LONGEST_ROW,
+    MOST_BAD_ROWS,
+    ROW_TOO_LONG,
+    Record,
+    RowError,
+)
 from speech_finetune.errors import FinetuneError
 
 log = logging.getLogger(__name__)
@@ -48,6 +54,8 @@ class Table:
         named = max(place for place, name in enumerate(names, 1) if name)
         has_audio = any(cells.AUDIO_NAME.search(line) for _, line in self._top)
         for line, row in self._rows(problems):
+            if len(problems) > MOST_BAD_ROWS:
+                return
             if isinstance(row, RowError):
                 problems.append(Remark(self._path, line, row.kind, str(row)))
                 continue
@@ -78,6 +86,8 @@ class Table:
 
     def _body(self, problems: list[Remark]) -> Iterator[cells.Line]:
         for number, line in cells.read_lines(self._path):
+            if len(problems) > MOST_BAD_ROWS:
+                return
             if len(line) > LONGEST_ROW:
                 problems.append(Remark(self._path, number, "malformed", ROW_TOO_LONG))
             elif number > self._header.line:

@@ -1,0 +1,28 @@
+"""A parser that never drops a flag's value in silence."""
+
+import argparse
+from typing import Any
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that takes one value is an error when it is repeated with another."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.register("action", None, _StoreOnce)
+
+
+class _StoreOnce(argparse.Action):
+    _earlier: Any = None
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if option_string and self._earlier not in (None, values):
+            parser.error(f"{option_string} is given twice, as {self._earlier} and as {values}.")
+        self._earlier = values
+        setattr(namespace, self.dest, values)

@@ -1,0 +1,1 @@
+"""Decoding audio files with FFmpeg, from their start or from any sample."""

@@ -1,0 +1,120 @@
+"""A recording's samples from a given time on, at a cost that does not depend on that time."""
+
+import io
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from itertools import chain
+from typing import NamedTuple
+
+import av
+import numpy as np
+import soundfile
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from speech_finetune.data.decoding.containers import Extent, Window, links_of, open_container
+from speech_finetune.data.decoding.packets import Decoded, Decoder
+from speech_finetune.data.decoding.seek_table import Landmark, seek_table
+
+_SECONDS_WITHOUT_TABLE = 5
+"""Up to here, decoding from the start is as cheap, and short clips need no table."""
+_UNCOMPRESSED_FORMATS = frozenset({"wav", "w64", "aiff", "au", "caf", "nistsphere"})
+_FORMATS_WITHOUT_INDEX = frozenset({"mp3", "aac", "flac", "amr", "ac3", "eac3", "wav", "w64"})
+"""In these, a packet can be read wherever it starts."""
+_ADPCM_TAGS = frozenset({"\x02\0\0\0", "\x38\0\0\0", "\x40\0\0\0"})
+"""WAV's tags for Microsoft's, NMS's and G.721 ADPCM. FFmpeg misrounds or misreads those."""
+
+
+class Block(NamedTuple):
+    rate: int
+    offset: int
+    """How many samples of the recording come before these."""
+    samples: NDArray[np.float32]
+    """(frames, channels)."""
+
+
+def blocks_from(extent: Extent, seconds: float) -> Generator[Block, None, None]:
+    """Yield consecutive blocks up to the recording's end. The first starts by `seconds`."""
+    with open_container(extent) as container:
+        codec, kind = container.streams.audio[0].codec_context, container.format.name
+        if kind in ("wav", "w64") and codec.codec_tag in _ADPCM_TAGS:
+            yield from _adpcm_blocks(extent, seconds)
+        elif kind in _UNCOMPRESSED_FORMATS and codec.name.startswith("pcm_"):
+            yield from _pcm_blocks(container, seconds)
+        elif seconds > _SECONDS_WITHOUT_TABLE:
+            yield from _blocks_by_table(extent, container, seconds)
+        else:
+            links, decoder = links_of(extent), Decoder()
+            packets = (
+                decoder.packets(container, is_whole=True)
+                if len(links) == 1
+                else _whole_links(links, decoder)
+            )
+            yield from _numbered(packets, decoder, 0)
+
+
+def _numbered(packets: Iterable[Decoded], decoder: Decoder, offset: int) -> Iterator[Block]:
+    for packet in packets:
+        for samples in packet.samples:
+            assert decoder.shape
+            yield Block(decoder.shape.rate, offset, samples)
+            offset += len(samples)
+
+
+def _whole_links(links: Iterable[Extent], decoder: Decoder) -> Iterator[Decoded]:
+    for link in links:
+        with open_container(link) as container:
+            yield from decoder.packets(container, is_whole=True)
+
+
+def _pcm_blocks(container: InputContainer, seconds: float) -> Iterator[Block]:
+    """Here, timestamps count samples."""
+    stream, decoder = container.streams.audio[0], Decoder()
+    # Past the end there would be no block to tell how long the recording is.
+    if (sample := min(int(seconds * stream.rate), (stream.duration or 0) - 1)) > 0:
+        container.seek(sample, stream=stream)
+    packets = decoder.packets(container, is_whole=sample <= 0)
+    if first := next(packets, None):
+        yield from _numbered(chain([first], packets), decoder, first.timestamp)
+
+
+def _adpcm_blocks(extent: Extent, seconds: float) -> Iterator[Block]:
+    with io.FileIO(extent.path) as raw, soundfile.SoundFile(Window(raw, extent)) as file:
+        offset = max(0, min(int(seconds * file.samplerate), file.frames - 1))
+        offset = file.seek(offset) if file.seekable() else 0
+        while len(samples := file.read(file.samplerate, "float32", always_2d=True)):
+            yield Block(file.samplerate, offset, samples)
+            offset += len(samples)
+
+
+def _blocks_by_table(extent: Extent, whole: InputContainer, seconds: float) -> Iterator[Block]:
+    table = seek_table(extent)
+    start, target = table.route_to(seconds)
+    decoder, later = Decoder(table.shape), table.links[start.link + 1 :]
+    if start.position:
+        own = open_container(table.links[start.link]) if table.links[1:] else nullcontext(whole)
+        with own as container:
+            if packets := _packets_from(container, decoder, start, target):
+                packets = chain(packets, _whole_links(later, decoder))
+                yield from _numbered(packets, decoder, target.sample)
+                return
+    opening = Landmark(*table.landmarks[table.landmarks[:, 1] == start.link][0].tolist())
+    decoder = Decoder(table.shape)
+    yield from _numbered(_whole_links(table.links[start.link :], decoder), decoder, opening.sample)
+
+
+def _packets_from(
+    container: InputContainer, decoder: Decoder, start: Landmark, target: Landmark
+) -> Iterator[Decoded] | None:
+    """Return the packets from `target` on, or None if the container cannot seek to `start`."""
+    with suppress(av.FFmpegError):
+        if container.format.name in _FORMATS_WITHOUT_INDEX:
+            container.seek(start.position, unsupported_byte_offset=True)
+        else:
+            container.seek(start.timestamp, stream=container.streams.audio[0])
+        packets = decoder.packets(container, is_whole=False)
+        for count, packet in enumerate(packets):
+            if packet.position >= target.position:
+                is_there = count and packet.position == target.position
+                return chain([packet], packets) if is_there else None
+    return None

@@ -1,0 +1,98 @@
+"""Opening a file, or a range of its bytes, with FFmpeg."""
+
+import io
+import mmap
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+from av.container import InputContainer
+
+# The pages that open a stream. Those of one link, such as a video's two, stand together.
+_OGG_OPENING = re.compile(rb"OggS\x00\x02\x00{8}")
+_OGG_PAGE = b"OggS\x00"
+_OPTIONS = {
+    # So that a playlist cannot make FFmpeg open another file, or an address.
+    "protocol_whitelist": "none",
+    # With its own small packets, and its search for other codecs in PCM, WAV is five times slower.
+    "max_size": "16384",
+    "max_probe_packets": "1",
+}
+
+
+class UndecodableError(Exception):
+    """The message says why, as a part of a sentence."""
+
+
+class Extent(NamedTuple):
+    """The bytes from `start` up to `end` of a file."""
+
+    path: Path
+    start: int
+    end: int
+
+
+class Window(io.RawIOBase):
+    """An extent that looks like a whole file."""
+
+    def __init__(self, file: io.FileIO, extent: Extent) -> None:
+        self._file, self._extent = file, extent
+        # Formats without a header, such as raw GSM, are known by their suffix alone.
+        self.name = "audio" + extent.path.suffix * extent.path.suffix.isascii()
+        file.seek(extent.start)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell() - self._extent.start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = (self._extent.start, self._file.tell(), self._extent.end)[whence]
+        self._file.seek(min(max(origin + offset, self._extent.start), self._extent.end))
+        return self.tell()
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._extent.end - self._file.tell())
+        return self._file.read(left if size < 0 else min(size, left))
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+@contextmanager
+def open_container(extent: Extent) -> Iterator[InputContainer]:
+    """Yield a container that has an audio stream."""
+    with (
+        io.FileIO(extent.path) as file,
+        av.open(Window(file, extent), "r", options=_OPTIONS, metadata_errors="ignore") as container,
+    ):
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise UndecodableError("it has no audio in a known codec")
+        yield container
+
+
+def links_of(extent: Extent) -> list[Extent]:
+    """Split Ogg files that were joined, since each has its own headers and timestamps."""
+    with extent.path.open("rb") as file:
+        file.seek(extent.start)
+        if file.read(len(_OGG_PAGE)) != _OGG_PAGE:
+            return [extent]
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            pages = [page.start() for page in _OGG_OPENING.finditer(content, *extent[1:])]
+            starts = [
+                page
+                for before, page in pairwise(pages)
+                if content.find(_OGG_PAGE, before + 1, page) >= 0
+            ]
+    bounds = extent.start, *starts, extent.end
+    return [Extent(extent.path, start, end) for start, end in pairwise(bounds)]
