@@ -32,10 +32,10 @@ WORDS = [
 ]
 # The last line that it prints is the number of recordings that it has opened.
 COUNTING_COMMAND = """
-import itertools, soundfile, sys
+import av, itertools, sys
 from speech_finetune.cli.main import main
-opened, open_file = itertools.count(), soundfile.SoundFile
-soundfile.SoundFile = lambda *arguments: (next(opened), open_file(*arguments))[1]
+opened, open_file = itertools.count(), av.open
+av.open = lambda *arguments, **options: (next(opened), open_file(*arguments, **options))[1]
 code = main()
 print(next(opened))
 sys.exit(code)

@@ -64,9 +64,8 @@ def test_a_spelling_that_is_learned_by_heart_comes_back_here_and_after_export(tm
     new = {"model.new_languages": "pes:eng,yor:eng,ctp:eng"}
     model = train(tmp_path / "run", BY_HEART | new, model=card("v2"), data=data).model
     folders = [sf.export(model, tmp_path / kind, format=kind) for kind in ("transformers", "meta")]
-    assert [sf.evaluate(one, data, hypotheses=tmp_path / "h").cer for one in (model, *folders)] == [
-        0
-    ] * 3
+    for one in model, *folders:
+        assert sf.evaluate(one, data, hypotheses=tmp_path / "h").cer == 0
 
     processor = transformers.AutoProcessor.from_pretrained(folders[0])
     theirs = transformers.AutoModel.from_pretrained(folders[0])

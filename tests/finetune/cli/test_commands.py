@@ -10,7 +10,9 @@ from speech_finetune.cli.main import main
 from support import CLIPS, COMMAND, MANIFEST, card, metric, row, write_manifest
 
 FIELDS = ["examples", "skipped", "text_loss", "unit_loss", "duration_loss", "wer", "cer", "bleu"]
-FIELDS += ["chrf", "uer", "asr_wer", "asr_cer", "asr_bleu"]
+FIELDS += ["chrf", "normalized_wer", "normalized_cer", "uer"]
+HEARD = ["asr_wer", "asr_cer", "asr_bleu"]
+FIELDS += [*HEARD, "bleu_signature", "chrf_signature"]
 
 
 def run(capsys, *words):
@@ -38,7 +40,7 @@ def test_a_new_process_prints_one_json_object(finished_run):
     words = ["evaluate", "--model", finished_run, "--data", MANIFEST, "--json"]
     scores = json.loads(subprocess.check_output([*COMMAND, *words]))
     assert list(scores) == FIELDS
-    assert [field for field in FIELDS if scores[field] is None] == ["duration_loss", *FIELDS[-3:]]
+    assert [field for field in FIELDS if scores[field] is None] == ["duration_loss", *HEARD]
     assert scores["text_loss"] == pytest.approx(metric(finished_run, "eval_loss")[4], abs=1e-4)
 
 

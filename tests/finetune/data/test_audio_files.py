@@ -116,6 +116,17 @@ def test_wav_and_flac_give_libsndfiles_samples(name, subtype, channels, tmp_path
     np.testing.assert_array_equal(part, wanted[100_000:124_000])
 
 
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 3), (44100, 2)])
+def test_short_vorbis_is_trimmed_to_the_sample(rate, channels, tmp_path):
+    for seconds in 0.1, 0.73, 1, 1.9, 6:
+        written = np.outer(sweep(rate, 6)[: int(rate * seconds)], np.ones(channels))
+        soundfile.write(path := tmp_path / "a.ogg", written, rate)
+        found = np.concatenate([block.samples for block in read_blocks(path)])
+        np.testing.assert_allclose(
+            found[:, 0], soundfile.read(path, always_2d=True)[0][:, 0], atol=1e-5
+        )
+
+
 def test_a_recording_whose_header_was_never_finished_is_read_whole(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", sweep(16000, 8), 16000)
     wanted, content = load_audio(path, 30), bytearray(path.read_bytes())

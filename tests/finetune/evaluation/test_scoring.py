@@ -17,8 +17,10 @@ def test_error_rates_count_words_and_characters_of_the_whole_corpus():
 @pytest.mark.parametrize(("text", "language"), [("uno dos tres y", "spa"), ("今天天气好", "cmn")])
 def test_the_ends_of_the_scale(text, language):
     perfect = {"wer": 0, "cer": 0, "bleu": 100, "chrf": 100}
-    assert text_scores([text], [text], [language]) == pytest.approx(perfect)
-    assert text_scores([text], [""], [language]) == {key: 100 - v for key, v in perfect.items()}
+    perfect |= {"normalized_wer": 0, "normalized_cer": 0}
+    best, worst = (text_scores([text], [written], [language]) for written in (text, ""))
+    for key, score in perfect.items():
+        assert (best[key], worst[key]) == pytest.approx((score, 100 - score))
 
 
 def test_hypotheses_keep_the_manifests_order_and_are_what_translate_gives(tmp_path):

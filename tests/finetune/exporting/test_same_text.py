@@ -55,7 +55,8 @@ def test_a_batch_of_texts_with_unknown_characters_gives_our_text(exported):
     inputs = processor(text=TEXTS, src_lang="eng", return_tensors="pt")
     limits = (8 * inputs.attention_mask.sum(1) + 24).tolist()
     ours = sf.translate(card(version), text=TEXTS, src_lang="eng", tgt_lang="fra", beam_size=1)
-    assert greedy(folder, processor, inputs, limits) == ours
+    # Where the model itself writes <unk>, we print a mark, and transformers skips it.
+    assert greedy(folder, processor, inputs, limits) == [text.replace(" ⁇", "") for text in ours]
 
 
 def test_it_has_our_search_and_says_when_it_cannot_speak(exported):

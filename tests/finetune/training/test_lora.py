@@ -102,7 +102,7 @@ def test_adapters_know_their_base(finished_run, tmp_path):
         load(out / "adapter")
     train(out, LORA | {"trainer.max_steps": 4}, model=moved, resume=True)
     assert_same_weights(load(out / "adapter"), load(out / "model"))
-    with pytest.raises(FinetuneError, match="trained on other weights"):
+    with pytest.raises(FinetuneError, match="started from other weights"):
         train(out, LORA, resume=True)
 
     file = out / "adapter/config.json"

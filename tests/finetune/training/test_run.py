@@ -240,7 +240,7 @@ def test_a_run_is_replaced_only_on_request_and_only_by_one_that_starts(finished_
         train(out)
     with pytest.raises(FinetuneError, match=r"absent\.pt"):
         train(out, model=changed_card(tmp_path, "v1", checkpoint="absent.pt"), overwrite=True)
-    with pytest.raises(FinetuneError, match="which this run starts from"):
+    with pytest.raises(FinetuneError, match="This run starts from"):
         train(out, model=out, overwrite=True)
     assert_same_weights(load(out), load(finished_run))
     train(out, overwrite=True)

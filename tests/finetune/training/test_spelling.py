@@ -82,5 +82,5 @@ def test_durations_that_were_prepared_for_the_base_model_still_fit(tmp_path):
     count = len(letters_of("la fin…", tokenizers()[0]))
     rows = [row(text="la fin…", units=[5] * count, durations=[1] * count)]
     data = write_manifest(tmp_path / "m.jsonl", rows)
-    train(tmp_path / "run", NEW, model=card("v2"), data=data, mode="TEXT_TO_SPEECH")
+    train(tmp_path / "run", NEW, model=card("v2"), data=data, mode="SPEECH_TO_SPEECH")
     assert not (tmp_path / "run/skipped.jsonl").exists()

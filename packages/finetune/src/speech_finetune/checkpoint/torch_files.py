@@ -120,7 +120,8 @@ def read_torch_file(path: Path) -> Any:
             flat = torch.empty(0, dtype=value.storage.dtype).set_(stored[value.storage.key])
             built[id(value)] = flat.as_strided(value.shape, value.strides, value.offset)
         elif isinstance(value, dict):
-            built[id(value)] = copy = {}
+            copy: dict[Any, Any] = {}
+            built[id(value)] = copy
             copy.update((key, build(inner)) for key, inner in value.items())
         return built.get(id(value), value)
 
@@ -136,7 +137,7 @@ def _mapper(path: Path) -> Callable[[int, _Storage], torch.UntypedStorage]:
             raise EOFError("it ends inside a tensor")
         part: torch.UntypedStorage = whole[start:end]
         # Vector instructions need aligned numbers, which the older format does not give.
-        return part.clone() if start % storage.dtype.itemsize else part  # type: ignore[no-untyped-call]
+        return part.clone() if start % storage.dtype.itemsize else part
 
     return at
 

@@ -58,7 +58,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("eval_dataset", "the manifest that picks the best model"),
         ("save_model_to", "the best model's file; the run's folder is FILE.run"),
     ):
-        action = "append" if flag.endswith("dataset") else None
+        action = "append" if flag.endswith("dataset") else "store"
         parser.add_argument(
             f"--{flag}", type=user_path, required=True, action=action, metavar="FILE", help=meaning
         )

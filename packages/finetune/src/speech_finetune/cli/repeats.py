@@ -9,7 +9,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.register("action", None, _StoreOnce)
+        for name in None, "store":
+            self.register("action", name, _StoreOnce)
 
 
 class _StoreOnce(argparse.Action):

@@ -54,7 +54,8 @@ def cut_at_pauses(path: Path, max_seconds: float) -> list[Span]:
 def _power(path: Path) -> tuple[NDArray[np.float64], float]:
     """The variance of each short step, and a step's seconds."""
     held: list[Samples] = []
-    parts, done = [], 0
+    parts: list[NDArray[np.float64]] = []
+    done = 0
 
     def add(channels: Samples) -> None:
         mono = np.pad(to_mono(channels), (0, -len(channels) % size), "edge")

@@ -10,6 +10,7 @@ import torch
 
 from speech_finetune import api
 from speech_finetune.checkpoint.scratch import create_source
+from speech_finetune.defaults import BEAM_SIZE
 from speech_finetune.demo.corpus import LANGUAGE, Clip, unpack
 from speech_finetune.errors import FinetuneError
 from speech_finetune.evaluation import inference
@@ -65,9 +66,9 @@ def _score_untrained(training: list[Clip], manifest: Path) -> Scores:
     try:
         return score(
             source,
-            manifest,
+            [manifest],
             batch_size=_SCORING_BATCH_SIZE,
-            beam_size=api.BEAM_SIZE,
+            beam_size=BEAM_SIZE,
             loss_only=False,
             device="auto",
             hypotheses_file=None,

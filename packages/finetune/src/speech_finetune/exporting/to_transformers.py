@@ -86,7 +86,7 @@ def _write_fast_tokenizer(folder: Path, pad: int) -> None:
     """Left to convert the SentencePiece file itself, transformers would give padding the id 0."""
     from transformers import AutoTokenizer  # It takes seconds to import.
 
-    converted = AutoTokenizer.from_pretrained(folder).backend_tokenizer  # type: ignore[no-untyped-call]
+    converted = AutoTokenizer.from_pretrained(folder).backend_tokenizer
     content = json.loads(converted.to_str())
     ids = {"<pad>": pad, "<unk>": swapped(UNK_ID, pad)}
     for token in content["added_tokens"]:

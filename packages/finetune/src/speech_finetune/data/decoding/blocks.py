@@ -96,7 +96,10 @@ def _blocks_by_table(extent: Extent, whole: InputContainer, seconds: float) -> I
         with own as container:
             if packets := _packets_from(container, decoder, start, target):
                 packets = chain(packets, _whole_links(later, decoder))
-                yield from _numbered(packets, decoder, target.sample)
+                # After a seek, FFmpeg no longer drops the padding at the end.
+                for rate, offset, samples in _numbered(packets, decoder, target.sample):
+                    if offset < table.length:
+                        yield Block(rate, offset, samples[: table.length - offset])
                 return
     opening = Landmark(*table.landmarks[table.landmarks[:, 1] == start.link][0].tolist())
     decoder = Decoder(table.shape)

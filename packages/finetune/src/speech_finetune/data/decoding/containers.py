@@ -15,6 +15,8 @@ from av.container import InputContainer
 # The pages that open a stream. Those of one link, such as a video's two, stand together.
 _OGG_OPENING = re.compile(rb"OggS\x00\x02\x00{8}")
 _OGG_PAGE = b"OggS\x00"
+_FLAC = b"fLaC"
+_FLAC_OPENING = re.compile(_FLAC + rb"[\x00\x80]\x00\x00\x22")
 _OPTIONS = {
     # So that a playlist cannot make FFmpeg open another file, or an address.
     "protocol_whitelist": "none",
@@ -78,21 +80,25 @@ def open_container(extent: Extent) -> Iterator[InputContainer]:
     ):
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise UndecodableError("it has no audio in a known codec")
+        # Then the format was guessed from the suffix, and the content did not bear that out.
+        if not container.streams.audio[0].rate:
+            raise UndecodableError("it is not audio")
         yield container
 
 
 def links_of(extent: Extent) -> list[Extent]:
-    """Split Ogg files that were joined, since each has its own headers and timestamps."""
+    """Split Ogg or FLAC files that were joined, since each has its own headers and timestamps."""
     with extent.path.open("rb") as file:
         file.seek(extent.start)
-        if file.read(len(_OGG_PAGE)) != _OGG_PAGE:
+        if not (head := file.read(len(_OGG_PAGE))).startswith((_OGG_PAGE, _FLAC)):
             return [extent]
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            pages = [page.start() for page in _OGG_OPENING.finditer(content, *extent[1:])]
+            opening = _OGG_OPENING if head == _OGG_PAGE else _FLAC_OPENING
+            found = [match.start() for match in opening.finditer(content, *extent[1:])]
             starts = [
-                page
-                for before, page in pairwise(pages)
-                if content.find(_OGG_PAGE, before + 1, page) >= 0
+                start
+                for before, start in pairwise(found)
+                if head != _OGG_PAGE or content.find(_OGG_PAGE, before + 1, start) >= 0
             ]
     bounds = extent.start, *starts, extent.end
     return [Extent(extent.path, start, end) for start, end in pairwise(bounds)]

@@ -14,6 +14,8 @@ DECODER_VERSION = f"FFmpeg {av.library_versions['libavformat']}"
 """Another version may count a file's samples differently, so what is remembered names it."""
 # Joining files leaves a tag or half a packet at each seam. Much more than that is damage.
 _BAD_PACKETS_ALLOWED, _BAD_SHARE_ALLOWED = 2, 0.1
+_ONE_PAGE_BYTES = 2**17
+"""More than the headers of an Ogg stream and its largest page."""
 
 
 class Shape(NamedTuple):
@@ -49,12 +51,18 @@ class Decoder:
         """
         stream = container.streams.audio[0]
         stream.codec_context.thread_count = 1  # Threads would hand a packet's samples out later.
+        # FFmpeg trims the wrong samples from Vorbis of one page. Its stated duration is right.
+        is_vorbis = container.format.name == "ogg" and stream.codec_context.name == "vorbis"
+        length = stream.duration if is_vorbis and is_whole else None
+        length = length if container.size < _ONE_PAGE_BYTES else None
         count = bad = frames = 0
         for packet in container.demux(stream):
             try:
-                found = stream.decode(packet)
+                found = stream.decode(_untrimmed(packet) if length else packet)
             except av.FFmpegError:
                 found, bad = [], bad + 1
+            if length:
+                found = _first_samples(found, length - frames)
             count, frames = count + 1, frames + sum(frame.samples for frame in found)
             samples = [_as_floats(one) for frame in found for one in self._conformed(frame)]
             yield Decoded(-1 if packet.pos is None else packet.pos, packet.pts or 0, samples)
@@ -74,6 +82,23 @@ class Decoder:
             self._resamplers[key] = av.AudioResampler("flt", layout, self.shape.rate)
         frame.pts = None
         return self._resamplers[key].resample(frame)
+
+
+def _untrimmed(packet: av.Packet) -> av.Packet:
+    """A copy without the side data that tells the decoder to drop samples."""
+    return av.Packet(bytes(packet)) if packet.size else packet
+
+
+def _first_samples(frames: list[av.AudioFrame], count: int) -> list[av.AudioFrame]:
+    """A Vorbis packet has at most one frame, and that is planar."""
+    if not frames or frames[0].samples <= count:
+        return frames
+    if count <= 0:
+        return []
+    values = np.ascontiguousarray(frames[0].to_ndarray()[:, :count])
+    cut = av.AudioFrame.from_ndarray(values, frames[0].format.name, frames[0].layout.name)
+    cut.sample_rate = frames[0].sample_rate
+    return [cut]
 
 
 def _as_floats(frame: av.AudioFrame) -> NDArray[np.float32]:

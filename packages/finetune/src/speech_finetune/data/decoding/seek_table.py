@@ -41,6 +41,8 @@ class Landmark(NamedTuple):
 
 class SeekTable(NamedTuple):
     shape: Shape
+    length: int
+    """Of the whole recording, in samples."""
     links: list[Extent]
     landmarks: NDArray[np.int64]
     """A `Landmark` in each row. Each link's first has the position 0, and stands for its start."""
@@ -69,11 +71,11 @@ def _stored_or_built(extent: Extent, stamp: str) -> SeekTable:
     with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
         if file.metadata() == {"stamp": stamp}:
             links = [Extent(extent.path, *bounds) for bounds in file.get_tensor("links").tolist()]
-            shape = Shape(*file.get_tensor("shape").tolist())
-            return SeekTable(shape, links, file.get_tensor("landmarks"))
+            rate, channels, length = file.get_tensor("sizes").tolist()
+            return SeekTable(Shape(rate, channels), length, links, file.get_tensor("landmarks"))
     table = _build(extent)
     arrays = {
-        "shape": np.array(table.shape),
+        "sizes": np.array([*table.shape, table.length]),
         "links": np.array([link[1:] for link in table.links]),
         "landmarks": table.landmarks,
     }
@@ -95,4 +97,4 @@ def _build(extent: Extent) -> SeekTable:
                 if position > furthest and decoder.shape and gap >= decoder.shape.rate:
                     landmarks.append(Landmark(sample, number, position, timestamp))
                 furthest, sample = max(furthest, position), sample + sum(map(len, samples))
-    return SeekTable(decoder.shape or Shape(1, 1), links, np.array(landmarks, np.int64))
+    return SeekTable(decoder.shape or Shape(1, 1), sample, links, np.array(landmarks, np.int64))
