@@ -1,7 +1,7 @@
 """From a container's packets to float32 samples."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -53,8 +53,8 @@ class Decoder:
         stream.codec_context.thread_count = 1  # Threads would hand a packet's samples out later.
         # FFmpeg trims the wrong samples from Vorbis of one page. Its stated duration is right.
         is_vorbis = container.format.name == "ogg" and stream.codec_context.name == "vorbis"
-        length = stream.duration if is_vorbis and is_whole else None
-        length = length if container.size < _ONE_PAGE_BYTES else None
+        may_be_one_page = is_vorbis and is_whole and (container.size or 0) < _ONE_PAGE_BYTES
+        length = stream.duration if may_be_one_page else None
         count = bad = frames = 0
         for packet in container.demux(stream):
             try:
@@ -84,7 +84,7 @@ class Decoder:
         return self._resamplers[key].resample(frame)
 
 
-def _untrimmed(packet: av.Packet) -> av.Packet:
+def _untrimmed(packet: "av.Packet[Any]") -> "av.Packet[Any]":
     """A copy without the side data that tells the decoder to drop samples."""
     return av.Packet(bytes(packet)) if packet.size else packet
 
@@ -95,8 +95,8 @@ def _first_samples(frames: list[av.AudioFrame], count: int) -> list[av.AudioFram
         return frames
     if count <= 0:
         return []
-    values = np.ascontiguousarray(frames[0].to_ndarray()[:, :count])
-    cut = av.AudioFrame.from_ndarray(values, frames[0].format.name, frames[0].layout.name)
+    values = np.ascontiguousarray(frames[0].to_ndarray()[:, :count], np.float32)
+    cut = av.AudioFrame.from_ndarray(values, "fltp", frames[0].layout.name)
     cut.sample_rate = frames[0].sample_rate
     return [cut]
 
