@@ -152,7 +152,7 @@ def test_a_command_is_refused_and_never_run(folder):
         ("audio,text,sentence\na.wav,x,y", "line 2: both 'text' and 'sentence'.*--column text="),
         ("audio,text,Text\na.wav,x,y", "line 2: both 'text' and 'Text'"),
         ("Title\naudio,words\na.wav,x", "line 2: none of 'audio', 'words'.*--column text=NAME"),
-        ("audio,text,offset\na.wav,x,soon", "line 2: 'offset' is 'soon'. Give it in seconds"),
+        ("audio,text,offset\na.wav,x,soon", "line 2: 'offset' is 'soon'. Give a plain number"),
         ("audio\ttext\na.wav\tOui\nnon", "line 3: the row has 1 cells.*remove the line break"),
         ("audio,text", "has no rows"),
         ("audio,text\na.wav," + "x" * 1_000_001, "line 2: the row has over 1,000,000"),

@@ -70,6 +70,12 @@ def test_a_length_alone_cuts_nothing(spans):
     assert spans('{"audio_filepath": "a.wav", "duration_ms": 5, "text": "one"}') == [WHOLE]
 
 
+def test_a_start_that_was_left_out_is_not_taken_for_zero(spans):
+    with pytest.raises(FinetuneError, match="line 2: 'start' is empty, and 'end' is not"):
+        spans("audio,start,end,text\na.wav,,63.5,one\n")
+    assert spans("audio,start,end,text\na.wav,,,one\n") == [WHOLE]
+
+
 UNUSUAL = "audio,speaker,t0,t1,text\na.wav,7,0,1000,one\na.wav,7,1000,2000,two\n"
 
 

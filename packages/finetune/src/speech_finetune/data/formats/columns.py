@@ -174,6 +174,8 @@ class Columns:
             role: (self._name(role), self._value(record, role), self._units.get(role, Unit.UNNAMED))
             for role in TIME_ROLES
         }
+        if not self._found["offset"]:
+            cells["offset"] = "offset", 0, Unit.UNNAMED
         names = [key(self._name(role)).strip("'").rpartition(".")[2] for role in ("audio", "end")]
         return read_span(cells, is_speechbrains=names == ["wav", "stop"])
 

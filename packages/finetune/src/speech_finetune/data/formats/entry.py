@@ -84,7 +84,7 @@ def seconds_of(value: object, name: str, least: float = 0.0) -> float | None:
     with suppress(ValueError):
         if least <= (seconds := float(text)) < math.inf:
             return seconds
-    raise RowError(f"{name} is {value!r:.40}. Give it in seconds, such as 1.5 or 00:00:01.500.")
+    raise RowError(f"{name} is {value!r:.40}. Give a plain number, or a time as 00:00:01.500.")
 
 
 def unit_set_of(value: object) -> str:

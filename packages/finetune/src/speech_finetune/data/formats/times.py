@@ -76,6 +76,8 @@ def read_span(
     """
     units = {role: unit for role, (_, _, unit) in cells.items()}
     start, end, duration = (seconds_of(cells[role][1], cells[role][0]) for role in TIME_ROLES)
+    if start is None and end is not None:
+        raise RowError(f"{cells['offset'][0]} is empty, and {cells['end'][0]} is not. Fill it in.")
     if end is not None and units["offset"] is units["end"] is Unit.UNNAMED:
         length = end - (start or 0.0)
         if length > _MOST_SECONDS and length.is_integer():
