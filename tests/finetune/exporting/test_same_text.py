@@ -10,7 +10,7 @@ import transformers
 import speech_finetune as sf
 from speech_finetune.checkpoint.store import open_model
 
-from support import CLIPS, MANIFEST, card
+from support import CLIPS, MANIFEST, REFERENCE, card, read_rows, train
 
 TEXTS = ["the ŋ train ☃ goes", "the"]
 
@@ -66,6 +66,31 @@ def test_it_has_our_search_and_says_when_it_cannot_speak(exported):
     inputs = processor(text="the", src_lang="eng", return_tensors="pt")
     with pytest.raises((ValueError, RuntimeError, TypeError)):
         model.generate(**inputs, tgt_lang="fra", max_new_tokens=3)
+
+
+@pytest.mark.slow
+def test_a_trained_model_gives_our_units_to_the_vocoder(version, aligned, tmp_path):
+    settings = {"optim.lr": 8e-3, "model.dropout": 0, "spec_augment.enabled": False}
+    settings |= {"trainer.max_steps": 150, "eval_steps": 150, "mode": "SPEECH_TO_SPEECH"}
+    model = train(tmp_path / "run", settings, model=card(version), data=aligned).model
+    sf.evaluate(model, aligned, beam_size=1, hypotheses=tmp_path / "ours")
+    donor = REFERENCE / version / "hf"
+    folder = sf.export(model, tmp_path / "out", format="transformers", vocoder=donor)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    theirs, heard = transformers.AutoModel.from_pretrained(folder), []
+    theirs.vocoder.register_forward_pre_hook(
+        lambda _, __, given: heard.append(given["input_ids"][0].tolist()), with_kwargs=True
+    )
+    ours = [row for row in read_rows(tmp_path / "ours") if row.get("units")]
+    assert ours
+    for row in ours:
+        samples, rate = soundfile.read(row["audio"])
+        inputs = processor(audio=samples, sampling_rate=rate, return_tensors="pt")
+        language = read_rows(aligned)[row["line"] - 1]["target"]["lang"]
+        theirs.generate(**inputs, tgt_lang=language, num_beams=1)
+        # transformers turns v1's end of the units into padding, and passes that on too.
+        padding = [theirs.config.t2u_pad_token_id] if version == "v1" else []
+        assert heard[-1] == row["units"] + padding
 
 
 @pytest.mark.parametrize("saved_by", ["us", "transformers 5"])

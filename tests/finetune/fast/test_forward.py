@@ -182,7 +182,7 @@ def test_one_trace_serves_every_layer_and_every_batch(version, settings, small, 
     eager, compiled = case.module(fast=True), case.module(fast=True)
     counter = CompileCounterWithBackend("aot_eager")
     with torch.compiler.set_stance(force_backend=counter):
-        for rows, share in ([0, 1, 2], 0), ([4], 0.5), ([], 1):
+        for rows, share in ([0, 1, 2], 0), ([-1], 0.5), ([], 1):
             compiled.fast.wrap_layers(compiled=True, share=share)
             results, batch = [], case.batch(rows, fast=True)
             for module in compiled, eager:
