@@ -161,7 +161,9 @@ def test_a_new_language_is_learned_exported_and_decoded_elsewhere(version, rank,
     theirs = speech_finetune.export(model, tmp_path / "hf", format="transformers")
     assert speech_finetune.translate(theirs, CLIPS[::2], tgt_lang="ewe") == EWE
 
-    metas = speech_finetune.export(model, tmp_path / "meta", format="meta")
+    metas = speech_finetune.export(
+        model, tmp_path / "meta", format="meta", allow_other_outputs=True
+    )
     for command in (
         [sys.executable, "-c", _IN_TRANSFORMERS, theirs],
         [*COMMAND, "translate", "--model", model, "--tgt-lang", "ewe"],
