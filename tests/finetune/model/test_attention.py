@@ -12,6 +12,7 @@ from fairseq2.models.transformer import (
 from fairseq2.nn import BatchLayout
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from speech_finetune.model import tiles
@@ -116,3 +117,14 @@ def test_dropout_has_its_rate_and_the_backward_pass_sees_the_same_mask(causal):
     *ours, of_v = torch.autograd.grad(output, [q, k, v], direction)
     assert_close(ours, torch.autograd.grad(wanted, [q, k], direction), 1e-5)
     assert_close(of_v[:, 0], wanted.T @ direction, 1e-5)
+
+
+def test_a_callers_choice_of_backend_holds():
+    """muP's coordinate check asks for the one that shows its logits."""
+    attention, layout = PlainAttention(causal=False, dropout=0.0), BatchLayout((1, 4), None)
+    seqs = torch.randn(1, 4, HEADS, WIDTH)
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]):
+        with torch.profiler.profile() as profile:
+            attention(seqs, layout, seqs, layout, seqs, AttentionBiasCache())
+        assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert "aten::_scaled_dot_product_attention_math" in {event.name for event in profile.events()}

@@ -1,5 +1,7 @@
 """Attention over packed and padded batches, with or without relative positions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -11,7 +13,6 @@ from fairseq2.models.transformer import (
 )
 from fairseq2.nn import BatchLayout
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from speech_finetune.model import tiles
@@ -22,8 +23,6 @@ from speech_finetune.model.packing import Packed
 
 _MOST_SCORES_WITHOUT_TILES = 48 * 48
 """Of one head and clip. Up to here a loop over the clips costs more than their padding."""
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN's attention makes a plan for each new shape, which takes longer than attending does."""
 
 
 class Attention(Seeded, SDPA):
@@ -102,7 +101,7 @@ class Attention(Seeded, SDPA):
         mask = None if is_real is None or self.causal else is_real[:, None, None]
         if bias is not None and mask is not None:
             mask = torch.where(mask, bias, -torch.inf)
-        with sdpa_kernel(_WITHOUT_CUDNN):
+        with _without_cudnn():
             output = scaled_dot_product_attention(
                 q.transpose(1, 2),
                 k.transpose(1, 2),
@@ -112,6 +111,20 @@ class Attention(Seeded, SDPA):
                 is_causal=self.causal and q.size(1) > 1,
             )
         return output.transpose(1, 2)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's attention makes a plan for each new shape, which takes longer than attending does.
+
+    `sdpa_kernel` would also turn on the backends that a caller has turned off.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _bias(queries: Tensor, table: Tensor) -> Tensor:
