@@ -32,6 +32,7 @@ JOINED = {
     "joined.mp3": ["whole.mp3", "whole.mp3"],
     "joined.ogg": ["vorbis.ogg", "voice.opus", "vorbis.ogg"],
     "joined.flac": ["whole.flac", "whole.flac"],
+    "joined.wav": ["whole.wav", "ima.wav", "whole.wav"],
 }
 NAMES = [*KINDS, "vorbis.ogg", "gsm.wav", "ima.wav", "ms.wav", *JOINED]
 
@@ -61,7 +62,8 @@ def files(tmp_path_factory):
     for name, kind in KINDS.items():
         (folder / name).write_bytes(encoded(*kind))
     subtypes = {"gsm.wav": "GSM610", "ima.wav": "IMA_ADPCM", "ms.wav": "MS_ADPCM"}
-    for name, subtype in (subtypes | {"vorbis.ogg": None, "whole.flac": None}).items():
+    subtypes |= dict.fromkeys(["vorbis.ogg", "whole.flac", "whole.wav"])
+    for name, subtype in subtypes.items():
         soundfile.write(folder / name, sweep(16000), 16000, subtype)
     for name, parts in JOINED.items():
         (folder / name).write_bytes(b"".join((folder / part).read_bytes() for part in parts))

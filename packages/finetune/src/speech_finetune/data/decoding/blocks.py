@@ -37,9 +37,10 @@ def blocks_from(extent: Extent, seconds: float) -> Generator[Block, None, None]:
     """Yield consecutive blocks up to the recording's end. The first starts by `seconds`."""
     with open_container(extent) as container:
         codec, kind = container.streams.audio[0].codec_context, container.format.name
-        if kind in ("wav", "w64") and codec.codec_tag in _ADPCM_TAGS:
+        is_joined = kind == "wav" and len(links_of(extent)) > 1
+        if kind in ("wav", "w64") and codec.codec_tag in _ADPCM_TAGS and not is_joined:
             yield from _adpcm_blocks(extent, seconds)
-        elif kind in _UNCOMPRESSED_FORMATS and codec.name.startswith("pcm_"):
+        elif kind in _UNCOMPRESSED_FORMATS and codec.name.startswith("pcm_") and not is_joined:
             yield from _pcm_blocks(container, seconds)
         elif seconds > _SECONDS_WITHOUT_TABLE:
             yield from _blocks_by_table(extent, container, seconds)

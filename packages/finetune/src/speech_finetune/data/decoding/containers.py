@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -17,6 +17,7 @@ _OGG_OPENING = re.compile(rb"OggS\x00\x02\x00{8}")
 _OGG_PAGE = b"OggS\x00"
 _FLAC = b"fLaC"
 _FLAC_OPENING = re.compile(_FLAC + rb"[\x00\x80]\x00\x00\x22")
+_WAV_OPENING = re.compile(rb"RIFF(....)WAVE", re.DOTALL)
 _OPTIONS = {
     # So that a playlist cannot make FFmpeg open another file, or an address.
     "protocol_whitelist": "none",
@@ -87,18 +88,31 @@ def open_container(extent: Extent) -> Iterator[InputContainer]:
 
 
 def links_of(extent: Extent) -> list[Extent]:
-    """Split Ogg or FLAC files that were joined, since each has its own headers and timestamps."""
+    """Split Ogg, FLAC or WAV files that were joined, since each has its own headers."""
     with extent.path.open("rb") as file:
         file.seek(extent.start)
-        if not (head := file.read(len(_OGG_PAGE))).startswith((_OGG_PAGE, _FLAC)):
-            return [extent]
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            opening = _OGG_OPENING if head == _OGG_PAGE else _FLAC_OPENING
-            found = [match.start() for match in opening.finditer(content, *extent[1:])]
-            starts = [
-                start
-                for before, start in pairwise(found)
-                if head != _OGG_PAGE or content.find(_OGG_PAGE, before + 1, start) >= 0
-            ]
-    bounds = extent.start, *starts, extent.end
+        if (head := file.read(len(_OGG_PAGE))).startswith((_OGG_PAGE, _FLAC)):
+            starts = _ogg_or_flac_starts(file, extent, is_ogg=head == _OGG_PAGE)
+        else:
+            starts = list(_wav_starts(file, extent))
+    bounds = extent.start, *starts[1:], extent.end
     return [Extent(extent.path, start, end) for start, end in pairwise(bounds)]
+
+
+def _ogg_or_flac_starts(file: BinaryIO, extent: Extent, *, is_ogg: bool) -> list[int]:
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        opening = _OGG_OPENING if is_ogg else _FLAC_OPENING
+        found = [match.start() for match in opening.finditer(content, *extent[1:])]
+        return found[:1] + [
+            start
+            for before, start in pairwise(found)
+            if not is_ogg or content.find(_OGG_PAGE, before + 1, start) >= 0
+        ]
+
+
+def _wav_starts(file: BinaryIO, extent: Extent) -> Iterator[int]:
+    """Each header states the size of all that follows its first eight bytes."""
+    start = file.seek(extent.start)
+    while start < extent.end and (header := _WAV_OPENING.match(file.read(12))):
+        yield start
+        start = file.seek(start + 8 + int.from_bytes(header[1], "little"))
