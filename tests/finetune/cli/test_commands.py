@@ -75,6 +75,7 @@ def test_errors(words, message, capsys):
     assert message in messages
 
 
+@pytest.mark.slow
 def test_a_failing_process_prints_one_line(tmp_path):
     data = write_manifest(tmp_path / "m.jsonl", [row(), row("gone.wav")])
     words = ["train", "--model", "nano", "--train", data, "--eval", data, "--out", tmp_path / "run"]

@@ -106,9 +106,8 @@ def test_texts_as_sources_alone_or_among_recordings(mode, small, device, tmp_pat
 
 
 # With half-precision weights both paths round the same values, and either is ahead by chance.
-@pytest.mark.parametrize(
-    ("precision", "bound"), [("bf16-mixed", 1), pytest.param("bf16-true", 1.1, marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("precision", "bound"), [("bf16-mixed", 1), ("bf16-true", 1.1)])
 def test_bfloat16_is_no_further_from_float32_than_on_the_plain_path(
     precision, bound, small, device, monkeypatch, tmp_path
 ):

@@ -77,7 +77,7 @@ def test_only_its_own_loss_trains_the_duration_predictor(aligned, tmp_path):
     [{"lora.rank": 2}, {"data.batch_size": "auto", "data.memory_limit": "60MiB"}],
     ids=["lora", "auto"],
 )
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(mode, settings, aligned, tmp_path):
     result = run(tmp_path / "whole", aligned, settings | {"trainer.max_steps": 4}, mode)
     assert result.best_loss < result.initial_loss

@@ -60,6 +60,7 @@ def test_without_the_setting_each_changed_character_is_counted(data, tmp_path, c
     assert "model.new_characters=true" in caplog.text
 
 
+@pytest.mark.slow
 def test_it_survives_lora_resuming_and_both_exports(data, tmp_path):
     settings = NEW | {"lora.rank": 2, "trainer.max_steps": 3}
     train(tmp_path / "whole", settings, data=data)
