@@ -26,8 +26,8 @@ _ENCODING_BY_MARK = {
 _PIECE_BYTES = 1 << 20
 _GZIP_MARK = b"\x1f\x8b"
 _MOST_CHARACTERS = 100_000_000
-"""Of a file that is read whole. The largest is a tokenizer.json, with 20 million."""
-# Manifests shrink to a thirtieth at best. Only a line that repeats shrinks much further.
+"""Of a file that is read whole. The largest is a tokenizer.json."""
+# It takes a line that repeats over and over to shrink a file so far.
 _MOST_PACKING, _BYTES_OF_ANY_PACKING = 200, 1 << 24
 
 

@@ -31,10 +31,10 @@ def is_url(address: str) -> bool:
     return address.startswith(("https://", "http://"))
 
 
-def cached_files() -> list[Path]:
-    """Return the torch files that have been downloaded."""
-    folders = constants.HF_HUB_CACHE, constants.HF_ASSETS_CACHE
-    return [path for folder in folders for path in Path(folder).rglob("*.pt")]
+def cached_files() -> Iterator[Path]:
+    """Yield the torch files that have been downloaded."""
+    for folder in constants.HF_HUB_CACHE, constants.HF_ASSETS_CACHE:
+        yield from Path(folder).rglob("*.pt")
 
 
 def locate(address: str, folder: Path) -> Path:

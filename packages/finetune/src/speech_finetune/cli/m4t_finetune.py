@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,7 @@ def _train_and_save(arguments: argparse.Namespace, settings: dict[str, Any], fil
 
     model = registered_card(arguments.model_name) or arguments.model_name
     inputs = local_files(model)
-    require_not_among(file, [*inputs, *cached_files()], "--save_model_to")
+    require_not_among(file, chain(inputs, cached_files()), "--save_model_to")
     home, beside = (
         RunFolder(file.with_name(file.name + suffix), resume=False, overwrite=True)
         for suffix in (".run", ".run.new")

@@ -1,6 +1,5 @@
 """Scores, each from 0 to 100 (error rates can pass 100)."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import jiwer
 import regex
 from sacrebleu.metrics import BLEU, CHRF  # type: ignore[attr-defined]
 
+from speech_finetune.vocab.text import nfc
 from speech_finetune.vocab.units import without_repeats
 
 _LETTER = regex.compile(r"\p{L}")
@@ -32,7 +32,7 @@ def text_scores(
         hypotheses: The model's, in the same order.
         languages: Each row's tag. Rows that share one are tokenised alike for BLEU.
     """
-    references, hypotheses = list(map(_nfc, references)), list(map(_nfc, hypotheses))
+    references, hypotheses = list(map(nfc, references)), list(map(nfc, hypotheses))
     plain = list(map(_normalized, references)), list(map(_normalized, hypotheses))
     chrf = CHRF(word_order=2)
     return {
@@ -46,13 +46,9 @@ def text_scores(
     }
 
 
-def _nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
 def _normalized(text: str) -> str:
     """Without case and punctuation. Combining marks stay, since many scripts spell with them."""
-    return " ".join(_nfc(_PUNCTUATION.sub("", text.casefold())).split())
+    return " ".join(nfc(_PUNCTUATION.sub("", text.casefold())).split())
 
 
 def _bleu(

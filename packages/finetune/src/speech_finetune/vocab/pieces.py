@@ -1,6 +1,7 @@
 """Changing SentencePiece files."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import sentencepiece
@@ -31,17 +32,22 @@ def keeping(text: TextTokenizer, characters: str) -> TextTokenizer:
     """
     if not characters:
         return text
+    return TextTokenizer(_without_rules(text.model, characters), text.language_ids)
+
+
+@lru_cache(maxsize=1)  # It takes about a second, and a run asks for the same one several times.
+def _without_rules(file: bytes, characters: str) -> bytes:
     sentencepiece.set_min_log_level(2)
-    rules = sentencepiece.SentencePieceNormalizer(model_proto=text.model).Decompile()
+    rules = sentencepiece.SentencePieceNormalizer(model_proto=file).Decompile()
     kept = set(characters)
     fewer = sentencepiece.SentencePieceNormalizer(
         norm_map=[rule for rule in rules if kept.isdisjoint(rule[0])]
     )
     compiled = _PROTO.NormalizerSpec.FromString(fewer.serialized_normalizer_spec())
-    model = _PROTO.ModelProto.FromString(text.model)
+    model = _PROTO.ModelProto.FromString(file)
     model.normalizer_spec.name = "user_defined"
     model.normalizer_spec.precompiled_charsmap = compiled.precompiled_charsmap
-    return TextTokenizer(model.SerializeToString(), text.language_ids)
+    return bytes(model.SerializeToString())
 
 
 def without_marks(text: TextTokenizer) -> tuple[bytes, list[int]]:

@@ -83,7 +83,7 @@ class TextTokenizer:
             # Between letters, since a space at either end would be removed.
             written = f"|{character}|"
             read = self._processor.normalize(written).replace(SPACE, " ").strip()
-            self._rewrites[character] = _nfc(read) != _nfc(written)
+            self._rewrites[character] = nfc(read) != nfc(written)
         return [character for character in text if self._rewrites[character]]
 
     def piece(self, index: int) -> str:
@@ -101,7 +101,8 @@ class TextTokenizer:
         return self.piece(index) if index < self.piece_count else self.mark(index)
 
 
-def _nfc(text: str) -> str:
+def nfc(text: str) -> str:
+    """Return the one form that all canonically equal texts share."""
     return unicodedata.normalize("NFC", text)
 
 
